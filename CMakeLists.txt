@@ -1,0 +1,53 @@
+cmake_minimum_required(VERSION 3.25)
+project(dshost VERSION 0.1.0 LANGUAGES C CXX)
+
+option(DSHOST_TESTS "Build the tests" ON)
+option(DSHOST_WERROR "Treat compiler warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+# The ABI reads an omitted field as absent, so omitting one is no mistake.
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${DSHOST_WERROR}>:-Werror>)
+
+# The build tree has the layout of an install.
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set(DSHOST_CORE_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+set(DSHOST_PLUGIN_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/dshost)
+
+list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/plugin_api/cmake)
+find_package(LibTorch 2.11 REQUIRED)
+find_package(nlohmann_json 3.11 REQUIRED)
+find_package(Threads REQUIRED)
+
+# Host, core and tests include one another's headers by their path from here. Plugins cannot.
+add_library(dshost_internal INTERFACE)
+target_include_directories(dshost_internal INTERFACE ${PROJECT_SOURCE_DIR})
+target_link_libraries(dshost_internal INTERFACE dshost::api nlohmann_json::nlohmann_json)
+
+# Adds every folder that matches the pattern and has a CMakeLists.txt.
+function(dshost_add_folders pattern)
+  file(GLOB lists CONFIGURE_DEPENDS ${pattern}/CMakeLists.txt)
+  foreach(list IN LISTS lists)
+    get_filename_component(folder ${list} DIRECTORY)
+    add_subdirectory(${folder})
+  endforeach()
+endfunction()
+
+add_subdirectory(plugin_api)
+add_subdirectory(core)
+add_subdirectory(host)
+dshost_add_folders(plugins/*/*)
+
+if(DSHOST_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

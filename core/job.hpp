@@ -1,0 +1,113 @@
+// What the host hands to the core library in each rank. The two ship together, so this is no ABI.
+#pragma once
+
+#include <dshost/accelerator.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <nlohmann/json.hpp>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace dshost {
+
+inline constexpr int kExitFinished = 0;
+inline constexpr int kExitFailed = 1;
+inline constexpr int kExitUsage = 2;
+inline constexpr int kExitSuspended = 75;
+
+// Holds the run's random id. Its presence marks a directory as a training run's.
+inline constexpr const char* kRunIdFile = ".run-id";
+
+enum class Activity : uint8_t {
+  kStarting,
+  kConnecting,
+  kOpeningData,
+  kBuilding,
+  kRestoring,
+  kLoadingBatch,
+  kForward,
+  kBackward,
+  kWaitingForRanks,
+  kUpdating,
+  kEvaluating,
+  kSaving,
+  kHandlingEvent,
+  kFinishing
+};
+
+// One rank's page in memory shared with the launcher, which outlives a crash of the rank.
+struct RankStatus {
+  static constexpr int32_t kNoPlugin = -1;
+
+  std::atomic<Activity> activity{Activity::kStarting};
+  std::atomic<int32_t> plugin{kNoPlugin};  // index in Job::plugins of the one now running
+  std::atomic<int64_t> step{0};
+  std::atomic<int64_t> epoch{0};
+  std::atomic<int64_t> samples{0};
+  // Rank 0 has accepted the directory and written config.json: a failure now belongs in
+  // summary.json. Before that, the directory's earlier contents must stay as they are.
+  std::atomic<bool> began{false};
+  std::atomic<int64_t> failed_at_ns{0};  // CLOCK_MONOTONIC; the earliest failure is the cause
+  std::array<char, 4096> failure{};
+
+  void record_failure(std::string_view message, int64_t now_ns) {
+    failure.fill('\0');
+    std::copy_n(message.begin(), std::min(message.size(), failure.size() - 1), failure.begin());
+    failed_at_ns = now_ns;
+  }
+};
+
+// Loaded but not yet created.
+struct JobPlugin {
+  std::string name;
+  std::string kind;
+  // The prefix of its options: its name, or "model", "optim", "sched", and for a model with
+  // several optimizers "optim.NAME" and "sched.NAME".
+  std::string scope;
+  nlohmann::json manifest;
+  const dsh_plugin* table = nullptr;
+  const dsh_host* host = nullptr;
+};
+
+using Services = std::map<std::string, const void*, std::less<>>;
+
+struct Job {
+  int32_t command = 0;  // DSH_FIT, ...
+
+  // Flat, by full name ("ckpt.every"), typed, null if unset: config.json's contents.
+  nlohmann::json settings;
+  // The subset that decides the trained weights, with the names of the plugins that do
+  // ("model", "strategy", ...). A resume compares it with the checkpoint's.
+  nlohmann::json result_settings;
+
+  std::filesystem::path run_dir;  // absolute
+  // Where this command writes: run_dir, or run_dir/COMMAND when evaluating a training run.
+  std::filesystem::path output_dir;
+
+  int32_t rank = 0;
+  int32_t world_size = 1;
+  int32_t local_rank = 0;
+  int32_t local_size = 1;
+  dsh_rendezvous rendezvous{};
+
+  // The accelerator first, the model second, then the rest in the order in which they were named.
+  std::vector<JobPlugin> plugins;
+  const dsh_host* host = nullptr;  // for the core's own messages and errors
+  Services* services = nullptr;    // what dsh_host::get_service answers from; the core fills it
+
+  RankStatus* status = nullptr;
+  const std::atomic<int32_t>* stop_signal = nullptr;  // shared by this node's ranks; 0 if none
+};
+
+// The core's one export. It returns the exit status, having recorded any failure in job.status
+// for the launcher to report. The caller then ends the process without running destructors.
+inline constexpr const char* kCoreEntryName = "dshost_core_run";
+using CoreEntry = int(const Job& job);
+
+}  // namespace dshost

@@ -1,0 +1,61 @@
+// Which samples each rank takes in each step: a pure function of settings, epoch and cursor.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+namespace dshost {
+
+struct MicroBatch {
+  std::vector<int64_t> keys;  // never empty
+  // This rank has nothing for this slot, and the keys are those that rank 0 has in it.
+  bool filler = false;
+};
+
+struct StepPlan {
+  std::vector<MicroBatch> micro_batches;  // as many on every rank; none if the epoch is over
+  int64_t samples = 0;                    // on all ranks, without fillers
+  int64_t next_cursor = 0;
+  bool ends_epoch = false;
+};
+
+struct SamplerSettings {
+  int32_t rank = 0;
+  int32_t world_size = 1;
+  uint64_t seed = 0;
+  bool shuffle = false;
+  int64_t batch_size = 1;
+  int64_t accumulate = 1;
+  std::optional<int64_t> global_batch_size;
+  std::optional<int64_t> subset;
+  bool drop_last = false;
+  std::optional<int64_t> frames;
+  int64_t grid = 1;
+  bool rising = false;
+};
+
+struct SampleSource {
+  int64_t samples = 0;               // or DSH_STREAM
+  std::span<const int32_t> lengths;  // empty if the data gives none
+  // Streams only: fills the keys from the cursor on, moves the cursor, returns how many there were.
+  std::function<size_t(int64_t& cursor, std::span<int64_t> keys)> scan;
+};
+
+// A cursor is a position in an epoch that does not depend on the number of ranks: a count of
+// samples, an index into the list of batches (with `frames`), or a stream's own. Epochs start at 0.
+class Sampler {
+ public:
+  virtual ~Sampler() = default;
+  virtual StepPlan plan(int64_t epoch, int64_t cursor) = 0;
+  // Steps from the cursor to the end of the epoch; nothing for a stream.
+  virtual std::optional<int64_t> steps_left(int64_t epoch, int64_t cursor) = 0;
+};
+
+// Throws UsageError for settings that contradict each other or the source.
+std::unique_ptr<Sampler> make_sampler(const SamplerSettings& settings, SampleSource source);
+
+}  // namespace dshost

@@ -1,0 +1,34 @@
+// Reads named tensors that may lie in several safetensors files, whole or in pieces.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace dshost::store {
+
+struct TensorInfo {
+  std::string dtype;
+  std::vector<int64_t> shape;
+};
+
+class TensorSet {
+ public:
+  TensorSet() = default;
+  explicit TensorSet(const std::vector<std::filesystem::path>& files);
+
+  [[nodiscard]] const std::map<std::string, TensorInfo>& tensors() const;
+
+  // Fills `target` from the element at `offset` on, touching only the pieces that it needs.
+  void read(const std::string& name, int64_t offset, std::span<std::byte> target) const;
+};
+
+// The weights in a checkpoint (verified first), a run directory, a .safetensors file, or a Hugging
+// Face folder or index.
+TensorSet open_weights(const std::filesystem::path& path);
+
+}  // namespace dshost::store

@@ -1,0 +1,46 @@
+// Writes safetensors files.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace dshost::store {
+
+struct Bytes {
+  std::span<const std::byte> view;
+  std::shared_ptr<const void> owner;  // keeps `view` valid
+};
+
+// A tensor, or consecutive elements of one.
+struct Piece {
+  std::string name;
+  std::string dtype;           // as safetensors names it
+  std::vector<int64_t> shape;  // of the whole tensor
+  int64_t offset = 0;          // in elements
+  int64_t elements = 0;
+  // Called once, when the piece's turn comes, so that a file need not fit in memory. Turns come
+  // with wider types first, and otherwise in the order given.
+  std::function<Bytes()> fetch;
+};
+
+struct FileReceipt {
+  std::string name;  // relative to the checkpoint
+  uint64_t size = 0;
+  std::string checksum;
+};
+
+// The order in which write_tensors fetches pieces, for ranks that must take part without writing.
+void sort_for_writing(std::vector<Piece>& pieces);
+
+// Writes and syncs `path`. Throws, naming the file and the cause, if anything fails.
+FileReceipt write_tensors(const std::filesystem::path& path, std::vector<Piece> pieces);
+
+// The same through a temporary file and a rename, so that `path` is never seen half written.
+void replace_with_tensors(const std::filesystem::path& path, std::vector<Piece> pieces);
+
+}  // namespace dshost::store

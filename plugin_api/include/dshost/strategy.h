@@ -1,0 +1,84 @@
+/* A strategy: where weights live, and how gradients meet. All functions are [main].
+ *
+ *   add_unit... start slices { backward... reduce gradient_norm end_pass }...
+ */
+#ifndef DSHOST_STRATEGY_H
+#define DSHOST_STRATEGY_H
+
+#include <dshost/weights.h>
+
+#define DSH_STRATEGY "dshost.strategy/1"
+
+#define DSH_ROOT_UNIT (-1)
+#define DSH_NO_PASS (-1)
+
+/* Parallel arrays. Weights are numbered in the order in which units bring them. */
+typedef struct dsh_unit {
+  uint32_t size;
+  int32_t id; /* DSH_ROOT_UNIT comes last */
+  const char* name;
+  uint64_t count;
+  const dsh_weight* const* weights;
+  dsh_tensor* const* tensors; /* the model's own; replace their data, never the tensors */
+  const int32_t* passes;      /* the pass that trains each, or DSH_NO_PASS */
+} dsh_unit;
+#define DSH_UNIT_SIZE DSH_SIZE_TO(dsh_unit, passes)
+
+/* Consecutive elements of one weight that this rank updates and restores. A rank has at most one
+ * slice of a weight. The strategy owns the struct and its tensors for as long as it lives. */
+typedef struct dsh_slice {
+  uint32_t size;
+  int32_t saved_here; /* each element is written to checkpoints by exactly one rank */
+  uint64_t weight;
+  int64_t offset;
+  dsh_tensor* values; /* contiguous, outside autograd; of the weight's shape if it is all of it */
+  /* From `reduce` to `end_pass`: contiguous and shaped as `values`. NULL if no rank used the
+   * weight, which then is not updated. */
+  dsh_tensor* gradient;
+} dsh_slice;
+#define DSH_SLICE_SIZE DSH_SIZE_TO(dsh_slice, gradient)
+
+typedef struct dsh_backward {
+  uint32_t size;
+  int32_t pass;
+  int32_t last; /* `reduce` comes next, so reductions may start as gradients appear */
+  dsh_tensor* loss;
+  dsh_tensor* seed; /* the gradient of `loss` to start from */
+} dsh_backward;
+#define DSH_BACKWARD_SIZE DSH_SIZE_TO(dsh_backward, seed)
+
+typedef struct dsh_strategy {
+  uint32_t size;
+  /* Nonzero if forward or backward needs every rank. Otherwise a rank without samples calls
+   * neither, and goes straight to `reduce`. */
+  int32_t lockstep;
+
+  /* [collective] Places the unit's weights, which arrive on the CPU. */
+  dsh_error* (*add_unit)(void* self, const dsh_unit* unit);
+  /* [collective] Afterwards all ranks hold the same model. Returns this rank's slices. */
+  dsh_error* (*start)(void* self, const dsh_slice* const** slices, uint64_t* count);
+
+  /* Adds to this rank's gradients. */
+  dsh_error* (*backward)(void* self, const dsh_backward* backward);
+  /* [collective] Sums the pass's gradients over ranks and brings buffers into step. `tally` is a
+   * short fp32 device tensor, always of one length, to be summed in place without losing
+   * precision. It carries loss, weight and requests, so send it along with the gradients. */
+  dsh_error* (*reduce)(void* self, int32_t pass, dsh_tensor* tally);
+  /* [collective] The 2-norm of the whole reduced gradient, alike on all ranks. */
+  dsh_error* (*gradient_norm)(void* self, int32_t pass, double* norm);
+  /* [collective] Drops the gradients. If `updated`, the pass's slices have new values. */
+  dsh_error* (*end_pass)(void* self, int32_t pass, int32_t updated);
+
+  /* The rest are for strategies whose slices are not simply the model's tensors, or NULL. */
+
+  /* [collective] Returns the whole weight; the caller releases it. */
+  dsh_error* (*read_weight)(void* self, uint64_t weight, dsh_tensor** tensor);
+  /* [collective] The core wrote to the slices of this weight, outside an update. */
+  dsh_error* (*weight_written)(void* self, uint64_t weight);
+  /* [collective] As in dsh_step. */
+  dsh_error* (*enter_unit)(void* self, int32_t unit, dsh_tensor** tensors, uint64_t count);
+  dsh_error* (*leave_unit)(void* self, int32_t unit, dsh_tensor** tensors, uint64_t count);
+} dsh_strategy;
+#define DSH_STRATEGY_SIZE DSH_SIZE_TO(dsh_strategy, leave_unit)
+
+#endif

@@ -1,0 +1,10 @@
+import os
+
+import pytest
+
+pytest.register_assert_rewrite("harness")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not os.environ.get("DSHOST_FULL_TESTS"):
+        pytest.skip("slow: run ./dev test --full")
