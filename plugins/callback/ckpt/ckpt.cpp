@@ -1,0 +1,248 @@
+// When to save and what to keep. The core does the writing.
+#include <algorithm>
+#include <chrono>
+#include <deque>
+#include <dshost/sdk/monitor.hpp>
+#include <dshost/sdk/state.hpp>
+
+#include "retention.hpp"
+
+namespace dshost::ckpt {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using Minutes = std::chrono::duration<double, std::chrono::minutes::period>;
+
+class Ckpt : public Plugin {
+ public:
+  explicit Ckpt(Host host) : Plugin(host) {
+    check_options();
+    if (run().command != DSH_FIT) return;
+    on(DSH_EVENT_LOAD, [this](const dsh_event& event) { load(event); });
+    on(DSH_EVENT_RUN_START, [this](const dsh_event&) { start(); });
+    on(DSH_EVENT_STEP_END, [this](const dsh_event& event) { end_step(event); });
+    on(DSH_EVENT_METRICS, [this](const dsh_event& row) { score(row); });
+    on(DSH_EVENT_EPOCH_END, [this](const dsh_event&) { end_epoch(); });
+    on(DSH_EVENT_SAVE, [this](const dsh_event& event) { save(event); });
+    on(DSH_EVENT_COMMITTED, [this](const dsh_event& event) { committed(event.checkpoint->step); });
+    on(DSH_EVENT_RUN_END, [this](const dsh_event& event) { end_run(event); });
+  }
+
+ private:
+  struct Uncommitted {
+    int64_t step;
+    Retention rules;
+  };
+
+  void check_options() const {
+    if (best_only_ && (every_ > 0 || interval_ > Minutes::zero() || top_k_ == 0)) {
+      throw UsageError(
+          "--ckpt.best-only saves only the best: drop it, or drop --ckpt.every, "
+          "--ckpt.every-minutes and --ckpt.top-k 0");
+    }
+    if (permanent_start_ > 0 && permanent_every_ == 0) {
+      throw UsageError("--ckpt.permanent-start needs --ckpt.permanent-every");
+    }
+  }
+
+  void load(const dsh_event& event) {
+    const State state(host(), event);
+    restored_step_ = event.checkpoint->step;
+    rules_restored_ = state.get("newest", rules_.newest);
+    state.get("best-steps", rules_.best.steps);
+    state.get("best-costs", rules_.best.costs);
+    state.get("permanent", rules_.permanent);
+    ranked_by_ = state.get_bytes("goal").value_or("");
+    if (rules_.best.steps.size() != rules_.best.costs.size()) {
+      throw std::runtime_error("the checkpoint's ranking is damaged; resume from another");
+    }
+  }
+
+  void start() {
+    last_save_ = Clock::now();
+    if (!restored_step_) return request_final_save();
+    forget_missing_best();
+    if (run().rank != 0) return;
+    // A kill may have cut the last pruning short. Changed options wait for the next commit, so
+    // that a mistyped one can still be taken back.
+    if (rules_restored_) return prune(rules_, *restored_step_);
+    protect_earlier_saves();
+  }
+
+  // A score whose checkpoint is gone, or in another directory, must not keep new ones out.
+  void forget_missing_best() {
+    const std::vector<int64_t> ranked = rules_.best.steps;
+    if (ranked.empty()) return;
+    std::vector<double> present(ranked.size());
+    if (run().rank == 0) {
+      for (const auto& checkpoint : list()) {
+        const auto found = std::ranges::find(ranked, checkpoint.step);
+        if (found != ranked.end()) present[found - ranked.begin()] = 1;
+      }
+    }
+    host().check(run().sum_over_ranks(&run(), present.data(), present.size()));
+    for (size_t i = 0; i < ranked.size(); ++i) {
+      if (present[i] == 0) rules_.best.forget(ranked[i]);
+    }
+  }
+
+  // The run went on without this plugin for a while, so any of these may have been permanent.
+  void protect_earlier_saves() {
+    for (const auto& checkpoint : list()) {
+      if ((checkpoint.reasons & (DSH_REQUEST_SAVE | DSH_REQUEST_SAVE_BEST)) != 0) {
+        rules_.permanent.push_back(checkpoint.step);
+      }
+    }
+  }
+
+  void end_step(const dsh_event& event) {
+    if (interval_ > Minutes::zero() && run().rank == 0 && Clock::now() - last_save_ >= interval_) {
+      request_save(DSH_REQUEST_SAVE, DSH_FROM_THIS_RANK);
+      last_save_ = Clock::now();
+    }
+    if ((event.flags & DSH_FLAG_SKIPPED) != 0) return;
+
+    const int64_t step = run().progress->step;
+    if (restored_step_) {
+      restored_step_.reset();
+      request_final_save();
+    }
+    const bool permanent = permanent_every_ > 0 && step >= permanent_start_ &&
+                           (step - permanent_start_) % permanent_every_ == 0;
+    if (permanent) rules_.permanent.push_back(step);
+    if (permanent || (every_ > 0 && step % every_ == 0)) request_save(DSH_REQUEST_SAVE);
+  }
+
+  void end_epoch() {
+    if (best_only_ || every_epochs_ == 0 || restored_step_) return;
+    if (run().progress->epoch % every_epochs_ == 0) request_save(DSH_REQUEST_SAVE);
+  }
+
+  void score(const dsh_event& row) {
+    const auto value = top_k_ > 0 ? monitor_.read(row) : std::nullopt;
+    if (!value) return;
+    // The best under an earlier goal is kept until the new goal has a checkpoint to offer.
+    Ranking ranking = ranked_by_ == monitor_.goal() ? rules_.best : Ranking{};
+    if (!ranking.offer(run().progress->step, monitor_.maximizes() ? -*value : *value, top_k_)) {
+      return;
+    }
+    rules_.best = std::move(ranking);
+    ranked_by_ = monitor_.goal();
+    request_save(DSH_REQUEST_SAVE_BEST);
+  }
+
+  void request_final_save() const {
+    if (!best_only_) request_save(DSH_REQUEST_SAVE_FINAL);
+  }
+
+  void request_save(uint32_t reason, int32_t from = DSH_FROM_ALL_RANKS) const {
+    request(weights_only_ ? reason | DSH_REQUEST_WEIGHTS_ONLY : reason, from);
+  }
+
+  void save(const dsh_event& event) {
+    rules_.newest = keep_ == 0 ? Retention::kAll : keep_;
+    if (best_only_) rules_.newest = 0;
+    rules_.best.truncate(top_k_);
+
+    const State state(host(), event);
+    state.put("newest", rules_.newest);
+    state.put("best-steps", rules_.best.steps);
+    state.put("best-costs", rules_.best.costs);
+    state.put("permanent", rules_.permanent);
+    state.put_bytes("goal", ranked_by_);
+    if (run().rank == 0) uncommitted_.push_back({event.checkpoint->step, rules_});
+    last_save_ = Clock::now();
+  }
+
+  void committed(int64_t step) {
+    const auto saved = std::ranges::find(uncommitted_, step, &Uncommitted::step);
+    if (saved == uncommitted_.end()) return;
+    prune(saved->rules, step);
+    uncommitted_.erase(uncommitted_.begin(), saved + 1);
+  }
+
+  void prune(const Retention& rules, int64_t committed) const {
+    std::vector<Stored> stored;
+    for (const auto& checkpoint : list()) {
+      stored.push_back({checkpoint.step, (checkpoint.reasons & DSH_REQUEST_WEIGHTS_ONLY) == 0});
+    }
+    const Verdict verdict = judge(rules, stored, committed);
+    // The link moves first, so that a kill in between leaves it pointing at something.
+    if (verdict.best) host().check(store().link(&store(), "best", *verdict.best));
+    for (const int64_t step : verdict.remove) host().check(store().remove(&store(), step));
+  }
+
+  void end_run(const dsh_event& event) const {
+    const bool finished = (event.flags & DSH_FLAG_SUSPENDED) == 0;
+    const bool wanted = best_only_ || (top_k_ > 0 && monitor_named_);
+    if (finished && wanted && run().rank == 0 && rules_.best.steps.empty()) {
+      host().warn("there is no best checkpoint: the run never reported a finite " +
+                  monitor_.name());
+    }
+  }
+
+  [[nodiscard]] const dsh_checkpoints& store() const {
+    return host().service<dsh_checkpoints>(DSH_CHECKPOINTS);
+  }
+
+  // Without their paths, which last only for the visit.
+  [[nodiscard]] std::vector<dsh_checkpoint> list() const {
+    std::vector<dsh_checkpoint> found;
+    const auto visit = [](void* context, const dsh_checkpoint* checkpoint) noexcept {
+      static_cast<decltype(found)*>(context)->push_back(
+          {DSH_CHECKPOINT_SIZE, checkpoint->reasons, checkpoint->step});
+    };
+    host().check(store().list(&store(), visit, &found));
+    return found;
+  }
+
+  int64_t every_ = host().option<int64_t>("every");
+  int64_t every_epochs_ = host().option<int64_t>("every-epochs");
+  Minutes interval_{host().option<double>("every-minutes")};
+  int64_t keep_ = host().option<int64_t>("keep");
+  size_t top_k_ = host().option<size_t>("top-k");
+  Monitor monitor_{host(), "ckpt"};
+  bool monitor_named_ = host().option<std::optional<std::string>>("monitor").has_value();
+  bool best_only_ = host().option<bool>("best-only");
+  bool weights_only_ = host().option<bool>("weights-only");
+  int64_t permanent_start_ = host().option<int64_t>("permanent-start");
+  int64_t permanent_every_ = host().option<int64_t>("permanent-every");
+
+  Retention rules_;
+  std::string ranked_by_;  // the goal that rules_.best was scored under
+  bool rules_restored_ = false;
+  std::optional<int64_t> restored_step_;  // until the first update after a resume
+  std::deque<Uncommitted> uncommitted_;
+  Clock::time_point last_save_;
+};
+
+}  // namespace
+}  // namespace dshost::ckpt
+
+DSHOST_PLUGIN(dshost::ckpt::Ckpt, {
+  "name": "ckpt", "kind": "callback", "help": "Saves checkpoints and keeps the newest and the best",
+  "options": [
+    {"name": "every", "type": "int", "default": 0, "min": 0,
+     "help": "Also save every this many steps; 0 is off"},
+    {"name": "every-epochs", "type": "int", "default": 1, "min": 0,
+     "help": "Save every this many epochs; 0 is off"},
+    {"name": "every-minutes", "type": "float", "default": 0, "min": 0,
+     "help": "Also save this long after the last save; 0 is off"},
+    {"name": "keep", "type": "int", "default": 3, "min": 0,
+     "help": "How many of the newest to keep; 0 keeps all"},
+    {"name": "top-k", "type": "int", "default": 1, "min": 0,
+     "help": "How many of the best to save and keep"},
+    {"name": "monitor", "type": "string",
+     "help": "The metric that ranks them; by default val/loss, if the run has it"},
+    {"name": "mode", "type": "choice", "choices": ["min", "max"], "default": "min",
+     "help": "Whether lower or higher is better"},
+    {"name": "best-only", "type": "bool", "default": false,
+     "help": "Save and keep only the best and the permanent ones"},
+    {"name": "weights-only", "type": "bool", "default": false,
+     "help": "Save weights alone, which cannot resume; a stop still saves everything"},
+    {"name": "permanent-start", "type": "int", "default": 0, "min": 0,
+     "help": "The step from which --ckpt.permanent-every counts"},
+    {"name": "permanent-every", "type": "int", "default": 0, "min": 0,
+     "help": "Save every this many steps and never delete those; 0 is off"}
+  ]
+});

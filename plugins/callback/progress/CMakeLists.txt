@@ -1,0 +1,3 @@
+add_library(progress_text OBJECT text.cpp)
+
+dshost_add_plugin(progress SOURCES progress.cpp console.cpp LIBRARIES progress_text)

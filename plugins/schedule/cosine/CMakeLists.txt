@@ -1,0 +1,1 @@
+dshost_add_plugin(cosine SOURCES cosine.cpp)

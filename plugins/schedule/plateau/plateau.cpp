@@ -1,0 +1,121 @@
+// PyTorch's ReduceLROnPlateau, times a linear warm-up.
+#include <algorithm>
+#include <dshost/sdk/monitor.hpp>
+#include <dshost/sdk/schedule.hpp>
+#include <dshost/sdk/state.hpp>
+
+namespace {
+
+class Plateau : public dshost::Schedule {
+ public:
+  explicit Plateau(dshost::Host host) : Schedule(host) {
+    if (run().command != DSH_FIT) return;
+    on(DSH_EVENT_METRICS, [this](const dsh_event& row) {
+      if (const auto value = monitor_.read(row)) observe(*value);
+    });
+    on(DSH_EVENT_SAVE, [this, host](const dsh_event& event) { save({host, event}); });
+    on(DSH_EVENT_LOAD, [this, host](const dsh_event& event) { load({host, event}); });
+    on(DSH_EVENT_RUN_END, [this, host](const dsh_event& event) {
+      if (observed_ || run().rank != 0 || (event.flags & DSH_FLAG_SUSPENDED) != 0) return;
+      host.warn("the run never reported " + monitor_.name() +
+                ", so the rate was never cut; without validation, use --sched.monitor train/loss");
+    });
+  }
+
+  // Cuts are counted rather than applied, so that a resumed run may change --optim.lr.
+  double rate(const dsh_schedule_point& point) override {
+    double rate = point.base_rate;
+    for (int64_t i = 0; i < cuts_; ++i) {
+      const double lower = std::max(rate * factor_, min_rate_);
+      if (rate - lower <= epsilon_) break;
+      rate = lower;
+    }
+    const auto done = static_cast<double>(point.done);
+    return done < warmup_ ? rate * (done / warmup_) : rate;
+  }
+
+ private:
+  [[nodiscard]] bool improves(double value) const {
+    if (!relative_) return monitor_.beats(value, best_, threshold_);
+    return monitor_.beats(value, best_ * (monitor_.maximizes() ? 1 + threshold_ : 1 - threshold_));
+  }
+
+  void observe(double value) {
+    observed_ = true;
+    if (improves(value)) {
+      best_ = value;
+      stalls_ = 0;
+    } else {
+      ++stalls_;
+    }
+    if (cooling_ > 0) {
+      --cooling_;
+      stalls_ = 0;
+    }
+    if (stalls_ > patience_) {
+      ++cuts_;
+      cooling_ = cooldown_;
+      stalls_ = 0;
+    }
+  }
+
+  void save(const dshost::State& state) const {
+    state.put_bytes("goal", monitor_.goal());
+    state.put("observed", observed_);
+    state.put("best", best_);
+    state.put("stalls", stalls_);
+    state.put("cooling", cooling_);
+    state.put("cuts", cuts_);
+  }
+
+  void load(const dshost::State& state) {
+    state.get("cuts", cuts_);
+    state.get("cooling", cooling_);
+    if (state.get_bytes("goal") != monitor_.goal()) return;
+    state.get("observed", observed_);
+    state.get("best", best_);
+    state.get("stalls", stalls_);
+  }
+
+  dshost::Monitor monitor_{host(), "sched"};
+  double warmup_ = host().option<double>("warmup");
+  double factor_ = host().option<double>("factor");
+  int64_t patience_ = host().option<int64_t>("patience");
+  double threshold_ = host().option<double>("threshold");
+  bool relative_ = host().option<std::string>("threshold-mode") == "rel";
+  int64_t cooldown_ = host().option<int64_t>("cooldown");
+  double min_rate_ = host().option<double>("min-lr");
+  double epsilon_ = host().option<double>("eps");
+
+  bool observed_ = false;
+  double best_ = monitor_.worst();
+  int64_t stalls_ = 0;
+  int64_t cooling_ = 0;
+  int64_t cuts_ = 0;
+};
+
+}  // namespace
+
+DSHOST_PLUGIN(Plateau, {
+  "name": "plateau", "kind": "schedule", "help": "Cuts the rate when a metric stops improving",
+  "options": [
+    {"name": "monitor", "type": "string", "default": "val/loss", "help": "The metric to watch"},
+    {"name": "mode", "type": "choice", "choices": ["min", "max"], "default": "min",
+     "help": "Whether lower or higher is better"},
+    {"name": "factor", "type": "float", "default": 0.1, "min": 0, "max": 1,
+     "help": "What each cut multiplies the rate by"},
+    {"name": "patience", "type": "int", "default": 10, "min": 0,
+     "help": "Validations without improvement that are tolerated; the next one cuts"},
+    {"name": "threshold", "type": "float", "default": 1e-4, "min": 0,
+     "help": "The least change that counts as an improvement"},
+    {"name": "threshold-mode", "type": "choice", "choices": ["rel", "abs"], "default": "rel",
+     "help": "Whether the threshold is a fraction of the best value"},
+    {"name": "cooldown", "type": "int", "default": 0, "min": 0,
+     "help": "Validations after a cut that do not count against the patience"},
+    {"name": "min-lr", "type": "float", "default": 0, "min": 0, "help": "The lowest rate"},
+    {"name": "eps", "type": "float", "default": 1e-8, "min": 0,
+     "help": "A cut that would change the rate by no more than this is not made"},
+    {"name": "warmup", "type": "int", "default": 0, "min": 0,
+     "help": "Steps or epochs over which the rate rises from zero"}
+  ]
+});

@@ -1,0 +1,36 @@
+// The schedule of "Attention Is All You Need", scaled by the base rate.
+#include <algorithm>
+#include <cmath>
+#include <dshost/sdk/schedule.hpp>
+
+namespace {
+
+class Rsqrt : public dshost::Schedule {
+ public:
+  using Schedule::Schedule;
+
+  double rate(const dsh_schedule_point& point) override {
+    constexpr double kFloor = 1e-7;
+    const auto done = static_cast<double>(point.done);
+    const double ramp = done < warmup_ ? done / warmup_ : 1;
+    // Without a warm-up the first update would divide by zero: it takes the rate of the second.
+    const double decay = std::sqrt(std::max({warmup_, done, 1.0}));
+    return std::max(point.base_rate * ramp / decay / std::sqrt(hidden_), kFloor);
+  }
+
+ private:
+  double warmup_ = host().option<double>("warmup");
+  double hidden_ = host().option<double>("hidden");
+};
+
+}  // namespace
+
+DSHOST_PLUGIN(Rsqrt, {
+  "name": "rsqrt", "kind": "schedule", "help": "Inverse square root decay, after any warm-up",
+  "options": [
+    {"name": "warmup", "type": "int", "default": 0, "min": 0,
+     "help": "Steps or epochs over which the rate rises"},
+    {"name": "hidden", "type": "int", "default": 1, "min": 1,
+     "help": "The model's width; the rate is divided by its square root"}
+  ]
+});

@@ -1,0 +1,35 @@
+// PyTorch's StepLR, times a linear warm-up.
+#include <cmath>
+#include <dshost/sdk/schedule.hpp>
+
+namespace {
+
+class Step : public dshost::Schedule {
+ public:
+  using Schedule::Schedule;
+
+  double rate(const dsh_schedule_point& point) override {
+    const auto done = static_cast<double>(point.done);
+    const double ramp = done < warmup_ ? done / warmup_ : 1;
+    return point.base_rate * ramp * std::pow(gamma_, std::floor(done / step_size_));
+  }
+
+ private:
+  double warmup_ = host().option<double>("warmup");
+  double step_size_ = host().option<double>("step-size");
+  double gamma_ = host().option<double>("gamma");
+};
+
+}  // namespace
+
+DSHOST_PLUGIN(Step, {
+  "name": "step", "kind": "schedule", "help": "Cuts the rate at regular intervals",
+  "options": [
+    {"name": "step-size", "type": "int", "required": true, "min": 1,
+     "help": "Steps or epochs between cuts"},
+    {"name": "gamma", "type": "float", "default": 0.1, "min": 0, "max": 1,
+     "help": "What each cut multiplies the rate by"},
+    {"name": "warmup", "type": "int", "default": 0, "min": 0,
+     "help": "Steps or epochs over which the rate rises from zero"}
+  ]
+});
