@@ -1,0 +1,1 @@
+dshost_add_plugin(early-stop SOURCES early_stop.cpp)
