@@ -3,9 +3,14 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <memory>
 #include <nlohmann/json.hpp>
+#include <set>
+#include <stdexcept>
 #include <string>
+#include <vector>
 
+#include "core/store/durable_file.hpp"
 #include "core/store/tensor_set.hpp"
 
 namespace dshost::store {
@@ -22,6 +27,14 @@ struct CheckpointInfo {
   nlohmann::json loop;  // the loop's own state
 };
 
+struct Manifest;
+
+// A checkpoint that a later release wrote. It is not damaged, so nothing may pass over it.
+class NewerFormatError : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
 class Checkpoint {
  public:
   // Reads and checks the manifest alone. Throws, naming the file and the fault.
@@ -36,6 +49,13 @@ class Checkpoint {
 
   // What all ranks wrote under one section's name ("model", "optimizer"). Empty if none did.
   [[nodiscard]] TensorSet section(const std::string& name) const;
+
+  [[nodiscard]] std::set<std::string> section_names() const;
+  [[nodiscard]] const std::vector<FileReceipt>& files() const;
+
+ private:
+  std::filesystem::path path_;
+  std::shared_ptr<const Manifest> manifest_;
 };
 
 }  // namespace dshost::store

@@ -57,6 +57,11 @@ class CheckpointStore {
   // Moves checkpoints after `step`, damaged or not, into set-aside/, so that a run that went back
   // neither overwrites them nor resumes from them. Returns their new paths.
   std::vector<std::filesystem::path> set_aside_after(int64_t step) const;
+
+ private:
+  void repair_last() const;
+
+  std::filesystem::path directory_;
 };
 
 }  // namespace dshost::store

@@ -25,6 +25,10 @@ class TensorSet {
 
   // Fills `target` from the element at `offset` on, touching only the pieces that it needs.
   void read(const std::string& name, int64_t offset, std::span<std::byte> target) const;
+
+ private:
+  struct Index;
+  std::shared_ptr<const Index> index_;  // null if there are no files
 };
 
 // The weights in a checkpoint (verified first), a run directory, a .safetensors file, or a Hugging

@@ -7,7 +7,10 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
+
+#include "core/store/durable_file.hpp"
 
 namespace dshost::store {
 
@@ -28,11 +31,9 @@ struct Piece {
   std::function<Bytes()> fetch;
 };
 
-struct FileReceipt {
-  std::string name;  // relative to the checkpoint
-  uint64_t size = 0;
-  std::string checksum;
-};
+// A partial piece is stored flat as NAME@OFFSET. The metadata holds its tensor's shape, under that
+// name with this prefix.
+inline constexpr std::string_view kWholeShapePrefix = "whole-shape:";
 
 // The order in which write_tensors fetches pieces, for ranks that must take part without writing.
 void sort_for_writing(std::vector<Piece>& pieces);

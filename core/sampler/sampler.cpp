@@ -1,0 +1,187 @@
+#include "core/sampler/sampler.hpp"
+
+#include <algorithm>
+#include <dshost/sdk/host.hpp>
+#include <string>
+#include <utility>
+
+#include "core/sampler/epoch_order.hpp"
+#include "core/sampler/length_sampler.hpp"
+
+namespace dshost {
+namespace {
+
+struct Range {
+  int64_t first;
+  int64_t count;
+
+  // One of `parts` consecutive runs, as even as possible, the longer ones first.
+  [[nodiscard]] Range part(int64_t index, int64_t parts) const {
+    const int64_t least = count / parts;
+    const int64_t extra = count % parts;
+    return {first + index * least + std::min(index, extra), least + (index < extra ? 1 : 0)};
+  }
+
+  [[nodiscard]] int64_t parts_of_at_most(int64_t limit) const {
+    return count / limit + (count % limit != 0 ? 1 : 0);
+  }
+};
+
+int64_t samples_per_step(const SamplerSettings& settings) {
+  return settings.global_batch_size.value_or(settings.batch_size * settings.accumulate *
+                                             settings.world_size);
+}
+
+// The fewest samples that make a step.
+int64_t smallest_step(const SamplerSettings& settings) {
+  return settings.drop_last ? samples_per_step(settings) : 1;
+}
+
+[[noreturn]] void refuse_dropping_everything(const SamplerSettings& settings, int64_t samples) {
+  throw UsageError("--data.drop-last leaves nothing, since a step takes " +
+                   std::to_string(samples_per_step(settings)) + " samples and the data has " +
+                   std::to_string(samples) + ": turn it off, or use smaller batches");
+}
+
+// This rank's micro-batches of a step that takes `keys[i]` for each i in `step`.
+template <class Keys>
+std::vector<MicroBatch> deal(const SamplerSettings& settings, const Keys& keys, Range step) {
+  const Range leader = step.part(0, settings.world_size);
+  const Range mine = step.part(settings.rank, settings.world_size);
+  const int64_t slots = leader.parts_of_at_most(settings.batch_size);
+  const int64_t filled = mine.parts_of_at_most(settings.batch_size);
+
+  std::vector<MicroBatch> batches(slots);
+  for (int64_t slot = 0; slot < slots; ++slot) {
+    MicroBatch& batch = batches[slot];
+    batch.filler = slot >= filled;
+    const Range range = batch.filler ? leader.part(slot, slots) : mine.part(slot, filled);
+    batch.keys.resize(range.count);
+    for (int64_t i = 0; i < range.count; ++i) batch.keys[i] = keys[range.first + i];
+  }
+  return batches;
+}
+
+class FixedSampler final : public Sampler {
+ public:
+  FixedSampler(const SamplerSettings& settings, int64_t samples)
+      : settings_(settings), samples_(samples), epoch_size_(settings.subset.value_or(samples)) {
+    if (settings.drop_last && epoch_size_ < samples_per_step(settings)) {
+      refuse_dropping_everything(settings, epoch_size_);
+    }
+  }
+
+  StepPlan plan(int64_t epoch, int64_t cursor) override {
+    if (is_over(cursor)) return {.next_cursor = cursor, .ends_epoch = true};
+    const int64_t count = std::min(samples_per_step(settings_), epoch_size_ - cursor);
+    const EpochOrder order(settings_, samples_, epoch);
+    return {.micro_batches = deal(settings_, order, {cursor, count}),
+            .samples = count,
+            .next_cursor = cursor + count,
+            .ends_epoch = is_over(cursor + count)};
+  }
+
+  std::optional<int64_t> steps_left(int64_t /*epoch*/, int64_t cursor) override {
+    if (is_over(cursor)) return 0;
+    return (epoch_size_ - cursor - smallest_step(settings_)) / samples_per_step(settings_) + 1;
+  }
+
+ private:
+  [[nodiscard]] bool is_over(int64_t cursor) const {
+    return epoch_size_ - cursor < smallest_step(settings_);
+  }
+
+  SamplerSettings settings_;
+  int64_t samples_;
+  int64_t epoch_size_;
+};
+
+class StreamSampler final : public Sampler {
+ public:
+  StreamSampler(const SamplerSettings& settings, SampleSource source)
+      : settings_(settings), source_(std::move(source)) {}
+
+  StepPlan plan(int64_t /*epoch*/, int64_t cursor) override {
+    std::optional<Window> ahead = std::exchange(ahead_, std::nullopt);
+    const Window now = ahead && ahead->start == cursor ? std::move(*ahead) : scan(cursor);
+    const int64_t count = std::ssize(now.keys);
+    if (count < smallest_step(settings_)) {
+      if (cursor == 0 && count > 0) refuse_dropping_everything(settings_, count);
+      return {.next_cursor = cursor, .ends_epoch = true};
+    }
+    // Only the next step's keys tell whether this one is the last. They are kept for that step.
+    if (count == samples_per_step(settings_)) ahead_ = scan(now.end);
+    return {.micro_batches = deal(settings_, now.keys, {0, count}),
+            .samples = count,
+            .next_cursor = now.end,
+            .ends_epoch = !ahead_ || std::ssize(ahead_->keys) < smallest_step(settings_)};
+  }
+
+  std::optional<int64_t> steps_left(int64_t /*epoch*/, int64_t /*cursor*/) override {
+    return std::nullopt;
+  }
+
+ private:
+  struct Window {
+    int64_t start;
+    int64_t end;
+    std::vector<int64_t> keys;
+  };
+
+  [[nodiscard]] Window scan(int64_t cursor) const {
+    Window window{cursor, cursor, std::vector<int64_t>(samples_per_step(settings_))};
+    const size_t count = source_.scan(window.end, window.keys);
+    if (count > window.keys.size()) {
+      throw std::runtime_error("the stream's scan returned more keys than it was asked for");
+    }
+    if (count > 0 && window.end == cursor) {
+      throw std::runtime_error("the stream's scan returned keys without moving its cursor");
+    }
+    window.keys.resize(count);
+    return window;
+  }
+
+  SamplerSettings settings_;
+  SampleSource source_;
+  std::optional<Window> ahead_;
+};
+
+void check_batch_settings(const SamplerSettings& settings) {
+  if (!settings.global_batch_size) return;
+  if (settings.accumulate > 1) {
+    throw UsageError(
+        "--global-batch-size and --accumulate both set the samples in a step: drop --accumulate, "
+        "and cap a micro-batch with --batch-size");
+  }
+  if (settings.frames) {
+    throw UsageError(
+        "--global-batch-size fixes the samples in a step, but with --data.frames their number "
+        "varies: drop one of the two");
+  }
+}
+
+}  // namespace
+
+std::unique_ptr<Sampler> make_sampler(const SamplerSettings& settings, SampleSource source) {
+  check_batch_settings(settings);
+  if (source.samples == DSH_STREAM) {
+    if (settings.subset || settings.frames) {
+      throw UsageError(std::string(settings.subset ? "--data.subset" : "--data.frames") +
+                       " needs to know all samples, and this data is a stream: drop the option");
+    }
+    return std::make_unique<StreamSampler>(settings, std::move(source));
+  }
+  if (settings.subset && *settings.subset > source.samples) {
+    throw UsageError("--data.subset asks for " + std::to_string(*settings.subset) +
+                     " samples, and the data has " + std::to_string(source.samples) + ": lower it");
+  }
+  if (!settings.frames) return std::make_unique<FixedSampler>(settings, source.samples);
+  if (std::ssize(source.lengths) != source.samples) {
+    throw UsageError(
+        "--data.frames needs each sample's length, and this data gives none: drop the option, or "
+        "use data with lengths");
+  }
+  return make_length_sampler(settings, source.lengths);
+}
+
+}  // namespace dshost

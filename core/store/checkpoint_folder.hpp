@@ -1,0 +1,28 @@
+// The small steps that change a checkpoints/ folder. A kill leaves each done or not done, apart
+// from hidden litter.
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <string_view>
+
+namespace dshost::store {
+
+inline constexpr const char* kSetAsideName = "set-aside";
+
+// The sibling of `path` whose name has `prefix` before it.
+std::filesystem::path hidden(std::string_view prefix, const std::filesystem::path& path);
+
+// Deletes a folder through a hidden name, so that it is never seen half gone.
+void discard(const std::filesystem::path& path);
+
+// Moves `path` into its sibling set-aside/, under a name that is free there, which it returns.
+std::filesystem::path set_aside(const std::filesystem::path& path);
+
+// Points `link` at its sibling `target`, by a relative path.
+void point_link(const std::filesystem::path& link, const std::string& target);
+
+// Removes the links to checkpoints that are gone, and no others.
+void remove_dangling_links(const std::filesystem::path& folder);
+
+}  // namespace dshost::store

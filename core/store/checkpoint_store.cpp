@@ -1,0 +1,225 @@
+#include "core/store/checkpoint_store.hpp"
+
+#include <dshost/run.h>
+
+#include <dshost/sdk/safetensors.hpp>
+#include <utility>
+
+#include "core/store/checkpoint_folder.hpp"
+#include "core/store/layout.hpp"
+#include "core/store/manifest.hpp"
+
+namespace dshost::store {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kLastName = "last";
+
+Checkpoint open_step(int64_t step, const fs::path& path) {
+  Checkpoint checkpoint(path);
+  if (checkpoint.info().step != step) {
+    throw std::runtime_error(path.string() + " is misnamed: it holds step " +
+                             std::to_string(checkpoint.info().step));
+  }
+  return checkpoint;
+}
+
+// Nothing if the manifest is damaged. One of a newer format is still thrown.
+std::optional<Checkpoint> open_if_sound(int64_t step, const fs::path& path) {
+  try {
+    return open_step(step, path);
+  } catch (const NewerFormatError&) {
+    throw;
+  } catch (const std::runtime_error&) {
+    return std::nullopt;
+  }
+}
+
+FileReceipt write_attachment(const fs::path& staging, const std::string& name,
+                             std::string_view contents) {
+  if (!stays_inside(name)) {
+    throw std::runtime_error("cannot attach '" + name +
+                             "' to a checkpoint: use a relative name without '.' or '..' parts");
+  }
+  const std::string relative = std::string(kAttachmentPrefix) + name;
+  const fs::path path = staging / relative;
+  make_directories(path.parent_path());
+  FileReceipt receipt = write_file(path, contents);
+  sync_path(path.parent_path());
+  receipt.name = relative;
+  return receipt;
+}
+
+void write_manifest(const fs::path& staging, const Manifest& manifest) {
+  for (const FileReceipt& file : manifest.files) {
+    if (!fs::exists(staging / file.name)) {
+      throw std::runtime_error("rank 0 cannot see " + (staging / file.name).string() +
+                               ": put --run-dir on a file system that all nodes share");
+    }
+  }
+  try {
+    const std::string text = format_manifest(manifest);
+    parse_manifest(text);  // what could not be read back is not published
+    write_file(staging / kManifestName, text);
+  } catch (const safetensors::FormatError& error) {
+    throw std::runtime_error("cannot write " + (staging / kManifestName).string() + ": " +
+                             error.what());
+  }
+  sync_path(staging);
+}
+
+// NFS cannot exchange two folders, so an earlier one steps aside first. Until the new one is in its
+// place, find_steps still sees it and recover puts it back.
+void publish(const fs::path& staging, const fs::path& target) {
+  const fs::path replaced = hidden(kReplacedPrefix, target);
+  if (fs::exists(fs::symlink_status(target))) {
+    discard(replaced);
+    move_path(target, replaced);
+  }
+  move_path(staging, target);
+  sync_path(target.parent_path());
+  discard(replaced);
+}
+
+}  // namespace
+
+CheckpointStore::CheckpointStore(fs::path directory) : directory_(std::move(directory)) {}
+
+fs::path CheckpointStore::path_of(int64_t step) const { return directory_ / step_name(step); }
+
+void CheckpointStore::recover() const {
+  for (const auto& [step, path] : find_steps(directory_)) {
+    if (path == path_of(step)) continue;
+    move_path(path, path_of(step));
+    sync_path(directory_);
+  }
+  for (const std::string& name : list_names(directory_)) {
+    if (name.starts_with(kReplacedPrefix)) {
+      discard(directory_ / name);
+    } else if (name.starts_with(kStagingPrefix) || name.starts_with(kTrashPrefix)) {
+      std::error_code ignored;  // litter that will not go does no harm
+      fs::remove_all(directory_ / name, ignored);
+    }
+  }
+  remove_dangling_links(directory_);
+  repair_last();
+}
+
+std::optional<Checkpoint> CheckpointStore::newest_resumable(const Warn& warn) const {
+  auto steps = find_steps(directory_);
+  if (steps.empty()) return std::nullopt;
+  size_t damaged = 0;
+  for (; !steps.empty(); steps.erase(std::prev(steps.end()))) {
+    const auto& [step, path] = *steps.rbegin();
+    try {
+      Checkpoint checkpoint = open_step(step, path);
+      if (!checkpoint.can_resume()) continue;
+      checkpoint.verify();
+      return checkpoint;
+    } catch (const NewerFormatError&) {
+      throw;
+    } catch (const std::runtime_error& error) {
+      ++damaged;
+      warn("passing over " + step_name(step) + ": " + error.what());
+    }
+  }
+  throw std::runtime_error("no checkpoint in " + directory_.string() + " can resume the run: " +
+                           (damaged == 0
+                                ? "they hold only weights. Start from those with --init-from"
+                                : "all that could are damaged. Restore one from a backup") +
+                           ", or start afresh with --resume never");
+}
+
+std::vector<Checkpoint> CheckpointStore::list(const std::string& run_id) const {
+  std::vector<Checkpoint> found;
+  for (const auto& [step, path] : find_steps(directory_)) {
+    auto checkpoint = open_if_sound(step, path);
+    if (checkpoint && checkpoint->info().run_id == run_id) found.push_back(std::move(*checkpoint));
+  }
+  return found;
+}
+
+std::string CheckpointStore::stage(int64_t step, int32_t rank, Snapshot snapshot) const {
+  const fs::path staging = hidden(kStagingPrefix, path_of(step));
+  make_directories(staging);
+  std::vector<FileReceipt> files;
+  for (auto& [section, pieces] : snapshot.sections) {
+    const std::string name = section_file(section, rank);
+    if (section_of(name) != section) {
+      throw std::invalid_argument("'" + section + "' cannot be the name of a section");
+    }
+    if (!pieces.empty()) files.push_back(write_tensors(staging / name, std::move(pieces)));
+  }
+  for (const auto& [name, contents] : snapshot.attachments) {
+    files.push_back(write_attachment(staging, name, contents));
+  }
+  sync_path(staging);
+  return format_receipt(files);
+}
+
+void CheckpointStore::commit(const CheckpointInfo& info,
+                             const std::vector<std::string>& receipts) const {
+  Manifest manifest{info};
+  for (const std::string& receipt : receipts) {
+    for (FileReceipt& file : parse_receipt(receipt)) manifest.files.push_back(std::move(file));
+  }
+  const fs::path staging = hidden(kStagingPrefix, path_of(info.step));
+  write_manifest(staging, manifest);
+  publish(staging, path_of(info.step));
+  if ((info.reasons & DSH_REQUEST_WEIGHTS_ONLY) == 0) {
+    point_link(directory_ / kLastName, step_name(info.step));
+  } else {
+    repair_last();  // it may have pointed at the one just replaced
+  }
+}
+
+void CheckpointStore::abandon(int64_t step) const noexcept {
+  std::error_code ignored;
+  fs::remove_all(hidden(kStagingPrefix, path_of(step)), ignored);
+}
+
+void CheckpointStore::remove(int64_t step) const {
+  discard(path_of(step));
+  remove_dangling_links(directory_);
+  if (!fs::exists(directory_ / kLastName)) repair_last();
+}
+
+void CheckpointStore::link(const std::string& name, int64_t step) const {
+  if (!stays_inside(name) || name.find('/') != std::string::npos || name.starts_with('.') ||
+      name.starts_with("step-") || name == kSetAsideName) {
+    throw std::runtime_error("'" + name + "' cannot name a link to a checkpoint: use a plain " +
+                             "word, such as 'best'");
+  }
+  if (!fs::exists(path_of(step))) {
+    throw std::runtime_error("cannot link '" + name + "' to " + path_of(step).string() +
+                             ": there is no such checkpoint");
+  }
+  point_link(directory_ / name, step_name(step));
+}
+
+std::vector<fs::path> CheckpointStore::set_aside_after(int64_t step) const {
+  std::vector<fs::path> moved;
+  for (const auto& [later, path] : find_steps(directory_)) {
+    if (later > step) moved.push_back(set_aside(path));
+  }
+  remove_dangling_links(directory_);
+  repair_last();
+  return moved;
+}
+
+void CheckpointStore::repair_last() const {
+  const fs::path last = directory_ / kLastName;
+  for (auto steps = find_steps(directory_); !steps.empty(); steps.erase(std::prev(steps.end()))) {
+    const auto& [step, path] = *steps.rbegin();
+    try {
+      const auto checkpoint = open_if_sound(step, path);
+      if (checkpoint && checkpoint->can_resume()) return point_link(last, step_name(step));
+    } catch (const NewerFormatError&) {
+      return;  // only the release that wrote it can tell
+    }
+  }
+  if (fs::is_symlink(last)) fs::remove(last);
+}
+
+}  // namespace dshost::store
