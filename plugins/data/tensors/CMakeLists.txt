@@ -1,0 +1,3 @@
+dshost_add_plugin(tensors
+  SOURCES npy.cpp table.cpp tensors.cpp
+  LIBRARIES nlohmann_json::nlohmann_json)

@@ -1,0 +1,14 @@
+// NumPy's .npy format, versions 1 to 3.
+#pragma once
+
+#include <dshost/sdk/safetensors.hpp>
+#include <span>
+
+namespace dshost::tensors {
+
+inline constexpr size_t kMaxNpyHeaderBytes = size_t{1} << 20;
+
+// The tensor points into `bytes`. Throws safetensors::FormatError, with the fix if there is one.
+safetensors::Tensor parse_npy(std::span<const std::byte> bytes);
+
+}  // namespace dshost::tensors

@@ -1,0 +1,80 @@
+// Samples from safetensors and .npy files.
+#include <array>
+#include <dshost/sdk/data.hpp>
+#include <sstream>
+
+#include "table.hpp"
+
+namespace dshost::tensors {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::array kSplitNames{"train", "val", "test", "predict"};
+// The split without which each command, from DSH_FIT on, has nothing to do.
+constexpr std::array kNeededSplits{Split::kTrain, Split::kVal, Split::kTest, Split::kPredict};
+
+size_t index_of(Split split) { return static_cast<size_t>(split); }
+
+fs::path find_directory(const Host& host) {
+  auto directory = host.option<std::optional<std::string>>("dir");
+  try {
+    if (!directory) directory = host.setting<std::optional<std::string>>("model.data");
+  } catch (const std::runtime_error&) {
+    directory.reset();  // the model has no such option
+  }
+  if (!directory) throw UsageError("name the folder that holds the data with --tensors.dir DIR");
+  if (!fs::is_directory(*directory)) {
+    throw UsageError(*directory + " is not a folder: point --tensors.dir at the one that holds " +
+                     "train.safetensors or train/NAME.npy");
+  }
+  return *directory;
+}
+
+class Tensors final : public Data {
+ public:
+  using Data::Data;
+
+  int64_t open(Split split) override {
+    // Not in the constructor, since a model's `prepare` may make the folder.
+    const fs::path directory = find_directory(host());
+    const std::string name = kSplitNames.at(index_of(split));
+    std::optional<Table>& table = tables_.at(index_of(split));
+    table = Table::open(directory, name);
+    if (!table && split == Split::kPredict) table = Table::open(directory, "test");
+    if (!table) {
+      if (split != kNeededSplits.at(run().command)) return 0;
+      throw UsageError(directory.string() + " holds neither " + name + ".safetensors nor " + name +
+                       "/NAME.npy");
+    }
+    std::istringstream names(host().option<std::optional<std::string>>("trim").value_or(""));
+    for (std::string tensor; std::getline(names >> std::ws, tensor, ',');) {
+      // Data to predict from often lacks the targets.
+      if (split != Split::kPredict || table->has(tensor)) table->trim(tensor);
+    }
+    return table->samples();
+  }
+
+  const int32_t* lengths(Split split) override { return opened(split).lengths(); }
+  void load(const BatchRequest& request) override { opened(request.split()).load(request); }
+
+ private:
+  [[nodiscard]] const Table& opened(Split split) const {
+    return tables_.at(index_of(split)).value();
+  }
+
+  std::array<std::optional<Table>, kSplitNames.size()> tables_;
+};
+
+}  // namespace
+}  // namespace dshost::tensors
+
+DSHOST_PLUGIN(dshost::tensors::Tensors, {
+  "name": "tensors", "kind": "data", "help": "Samples from safetensors or .npy files, memory-mapped",
+  "options": [
+    {"name": "dir", "type": "path",
+     "help": "Holds SPLIT.safetensors or SPLIT/NAME.npy; by default the model's --model.data"},
+    {"name": "trim", "type": "string",
+     "help": "Comma-separated tensors whose second dimension is cut to the batch's longest sample"}
+  ]
+});
