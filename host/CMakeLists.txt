@@ -1,0 +1,25 @@
+find_package(Boost 1.74 CONFIG REQUIRED COMPONENTS program_options)
+find_package(spdlog REQUIRED)
+find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
+find_library(XXHASH_LIBRARY xxhash REQUIRED)
+
+add_library(dshost_host STATIC
+  # What was asked for
+  command_line.cpp config_file.cpp layers.cpp option.cpp request.cpp text.cpp
+  # What there is
+  elf_note.cpp listing.cpp machine.cpp manifest.cpp registry.cpp
+  # What will run
+  plan.cpp selection.cpp settings.cpp settings_json.cpp topology.cpp
+  # Running it
+  commands.cpp discovery.cpp host_table.cpp launcher.cpp library.cpp log.cpp postmortem.cpp
+  rank.cpp rendezvous.cpp run_directory.cpp signals.cpp supervisor.cpp)
+target_compile_definitions(dshost_host PRIVATE BOOST_DLL_USE_STD_FS)
+set_source_files_properties(listing.cpp PROPERTIES
+  COMPILE_DEFINITIONS DSHOST_VERSION="${PROJECT_VERSION}")
+target_include_directories(dshost_host SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
+target_link_libraries(dshost_host
+  PUBLIC dshost_internal
+  PRIVATE dshost_store Boost::program_options spdlog::spdlog ${XXHASH_LIBRARY} ${CMAKE_DL_LIBS})
+
+add_executable(dshost main.cpp)
+target_link_libraries(dshost PRIVATE dshost_host)

@@ -1,0 +1,145 @@
+#include "host/command_line.hpp"
+
+#include <boost/program_options/errors.hpp>
+#include <boost/program_options/options_description.hpp>
+#include <boost/program_options/parsers.hpp>
+#include <boost/program_options/value_semantic.hpp>
+#include <sstream>
+
+#include "host/error.hpp"
+
+namespace dshost::host {
+namespace {
+
+namespace po = boost::program_options;
+
+po::value_semantic* text(const char* name) { return po::value<std::string>()->value_name(name); }
+
+po::options_description run_flags() {
+  po::options_description flags(/*line_length=*/100, /*min_description_length=*/60);
+  flags.add_options()                                                                      //
+      ("plugin", text("NAME|PATH"), "Load a plugin; repeatable")                           //
+      ("no-plugin", text("NAME"), "Leave out a default or configured plugin; repeatable")  //
+      ("plugin-dir", text("DIR"), "Search this folder for plugins first; repeatable")      //
+      ("config", text("FILE"), "Read settings from JSON; repeatable, and flags win")       //
+      ("print-config", "Print the settings as JSON, and stop")                             //
+      ("dry-run", "Check everything, print the plan, and stop")                            //
+      ("help,h", "Print this help")                                                        //
+      ("version", "Print the versions of dshost, its plugin ABI and LibTorch");
+  return flags;
+}
+
+// Boost must know an option to parse it, but settings depend on the plugins that this very command
+// line names. So this claims every long flag, and Boost checks those that are the host's own.
+std::vector<po::option> take_long_flag(const po::options_description& own, Names& words) {
+  const std::string word = words.front();
+  if (!word.starts_with("--") || word == "--") return {};
+  const size_t equals = word.find('=');
+  po::option option;
+  option.string_key = word.substr(2, equals - 2);
+  option.original_tokens = {word};
+  if (option.string_key.empty()) throw UsageError(quote(word) + " lacks an option's name");
+  const auto* known = own.find_nothrow(canonical(option.string_key), /*approx=*/false);
+  if (known != nullptr) option.string_key = known->long_name();
+  words.erase(words.begin());
+
+  const bool wants_value = known == nullptr || known->semantic()->min_tokens() > 0;
+  if (equals != std::string::npos) {
+    option.value = {word.substr(equals + 1)};
+  } else if (wants_value && !words.empty() && !words.front().starts_with("--")) {
+    option.value = {words.front()};
+    option.original_tokens.push_back(words.front());
+    words.erase(words.begin());
+  } else if (wants_value && known != nullptr) {
+    throw UsageError(word + ": needs a value");
+  }
+  return {option};
+}
+
+std::vector<po::option> split(const Names& arguments, bool is_listing) {
+  po::options_description own = run_flags();
+  if (is_listing) own.add_options()("kind", text("KIND"), "")("json", "");
+  try {
+    return po::command_line_parser(arguments)
+        .options(own)
+        .style(po::command_line_style::unix_style ^ po::command_line_style::allow_guessing)
+        .extra_style_parser([&](Names& words) { return take_long_flag(own, words); })
+        .allow_unregistered()
+        .run()
+        .options;
+  } catch (const po::error& error) {
+    throw UsageError(error.what());
+  }
+}
+
+}  // namespace
+
+bool CommandLine::has(const std::string& name) const {
+  return std::ranges::find(flags, name, &Flag::name) != flags.end();
+}
+
+Names CommandLine::values(const std::string& name) const {
+  Names result;
+  for (const Flag& flag : flags) {
+    if (flag.name == name && flag.value) result.push_back(*flag.value);
+  }
+  return result;
+}
+
+Layer CommandLine::layer() const {
+  Layer layer{.plugins = values("plugin"),
+              .excluded = values("no-plugin"),
+              .plugin_dirs = values("plugin-dir")};
+  if (!operands.empty()) layer.model = operands.front();
+  for (const Flag& flag : flags) {
+    if (!flag.is_setting) continue;
+    layer.assignments.push_back(
+        {flag.name, flag.value.value_or(""), flag.value ? Form::kText : Form::kBare});
+  }
+  return layer;
+}
+
+CommandLine parse_command_line(const Names& arguments) {
+  const std::string first = arguments.empty() ? "" : arguments.front();
+  if (first == "ckpt")
+    return {.command = first, .operands = {arguments.begin() + 1, arguments.end()}};
+
+  CommandLine line;
+  for (const po::option& option : split(arguments, contains(arguments, "plugins"))) {
+    if (option.position_key != -1) {
+      line.operands.push_back(option.value.front());
+      continue;
+    }
+    const std::string& word = option.original_tokens.front();
+    if (option.unregistered && !word.starts_with("--")) {
+      throw UsageError("unknown option " + quote(word) + "; options begin with two dashes");
+    }
+    Flag flag{.name = option.string_key,
+              .is_setting = option.unregistered,
+              .took_next_word = option.original_tokens.size() > 1};
+    if (!option.value.empty()) flag.value = option.value.front();
+    line.flags.push_back(std::move(flag));
+  }
+  // `ckpt` is also a plugin's name, and a command only as the first word.
+  if (!line.operands.empty() && line.operands.front() != "ckpt" &&
+      contains(all_commands(), line.operands.front())) {
+    line.command = line.operands.front();
+    line.operands.erase(line.operands.begin());
+  }
+  return line;
+}
+
+Names host_flag_names() {
+  Names names;
+  const po::options_description flags = run_flags();
+  for (const auto& flag : flags.options()) names.push_back(flag->long_name());
+  return names;
+}
+
+std::string host_flags_help() {
+  std::ostringstream out;
+  run_flags().print(out, /*width=*/34);
+  return out.str();
+}
+
+}  // namespace dshost::host

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <string>
+
+#include "host/signals.hpp"
+#include "host/text.hpp"
+
+namespace dshost::host {
+
+// The whole program. Reports any error, and returns the exit status.
+int run_command(const std::string& program, const Names& arguments, const StopSignals& signals);
+
+}  // namespace dshost::host

@@ -1,0 +1,11 @@
+// Asks a scheduler's plugin where this process stands; see dshost/cluster.h.
+#pragma once
+
+#include "host/plan.hpp"
+
+namespace dshost::host {
+
+// The first answer of the plan's cluster plugins, or a process on its own. Runs their code.
+Placement discover_placement(const Plan& plan);
+
+}  // namespace dshost::host

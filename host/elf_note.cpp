@@ -1,0 +1,131 @@
+#include "host/elf_note.hpp"
+
+#include <elf.h>
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+#include <cstring>
+#include <memory>
+#include <optional>
+
+#include "host/descriptor.hpp"
+#include "host/error.hpp"
+
+// The linker's name for this program's own ELF header, which says what a plugin must be built for.
+extern "C" const Elf64_Ehdr kOwnHeader __asm__("__ehdr_start")
+    __attribute__((visibility("hidden")));
+
+namespace dshost::host {
+namespace {
+
+using Bytes = std::span<const std::byte>;
+
+Bytes slice(Bytes file, uint64_t offset, uint64_t size, const char* what) {
+  if (offset > file.size() || size > file.size() - offset) {
+    throw UsageError("is truncated: " + std::string(what) + " runs past its " +
+                     std::to_string(file.size()) + " bytes; copy or build it again");
+  }
+  return file.subspan(offset, size);
+}
+
+// By copy, since nothing in the file need be aligned.
+template <class Record>
+Record load(Bytes bytes) {
+  Record record;
+  std::memcpy(&record, bytes.data(), sizeof(record));
+  return record;
+}
+
+[[noreturn]] void damaged(const std::string& what) {
+  throw UsageError("is damaged: " + what + "; copy or build it again");
+}
+
+Elf64_Ehdr read_header(Bytes file) {
+  if (file.empty()) throw UsageError("is empty; copy or build it again");
+  if (std::memcmp(file.data(), ELFMAG, std::min<size_t>(SELFMAG, file.size())) != 0) {
+    throw UsageError("is not a dshost plugin: it is not an ELF shared library");
+  }
+  const auto header = load<Elf64_Ehdr>(slice(file, 0, sizeof(Elf64_Ehdr), "the ELF header"));
+  if (header.e_ident[EI_CLASS] != kOwnHeader.e_ident[EI_CLASS] ||
+      header.e_ident[EI_DATA] != kOwnHeader.e_ident[EI_DATA] ||
+      header.e_machine != kOwnHeader.e_machine) {
+    throw UsageError("was built for another architecture; build it for this machine");
+  }
+  if (header.e_type != ET_DYN) {
+    throw UsageError("is not a dshost plugin: it is not a shared library; link it with -shared");
+  }
+  if (header.e_phentsize != sizeof(Elf64_Phdr)) damaged("its program headers have the wrong size");
+  return header;
+}
+
+std::optional<Bytes> find_descriptor(Bytes notes, uint64_t alignment) {
+  const auto padded = [=](uint64_t size) { return (size + alignment - 1) / alignment * alignment; };
+  while (notes.size() >= sizeof(Elf64_Nhdr)) {
+    const auto note = load<Elf64_Nhdr>(notes);
+    const uint64_t start = padded(sizeof(note) + note.n_namesz);
+    if (start + note.n_descsz > notes.size()) damaged("a note runs past its segment");
+    if (note.n_type == DSH_NOTE_TYPE && note.n_namesz == sizeof(DSH_NOTE_OWNER) &&
+        std::memcmp(&notes[sizeof(note)], DSH_NOTE_OWNER, sizeof(DSH_NOTE_OWNER)) == 0) {
+      return notes.subspan(start, note.n_descsz);
+    }
+    notes = notes.subspan(std::min<uint64_t>(padded(start + note.n_descsz), notes.size()));
+  }
+  return std::nullopt;
+}
+
+ManifestNote decode(Bytes descriptor) {
+  if (descriptor.size() <= sizeof(dsh_manifest_header) || descriptor.back() != std::byte{0}) {
+    damaged("its manifest is cut short");
+  }
+  const Bytes text = descriptor.subspan(sizeof(dsh_manifest_header));
+  return {.header = load<dsh_manifest_header>(descriptor),
+          .json = {reinterpret_cast<const char*>(text.data()), text.size() - 1}};
+}
+
+}  // namespace
+
+ManifestNote find_manifest_note(Bytes file) {
+  const Elf64_Ehdr header = read_header(file);
+  const Bytes segments =
+      slice(file, header.e_phoff, header.e_phnum * sizeof(Elf64_Phdr), "the program header table");
+  // The loader would not miss this table, but it ends the file, so any truncation cuts it.
+  slice(file, header.e_shoff, uint64_t{header.e_shnum} * header.e_shentsize,
+        "the section header table");
+
+  std::optional<Bytes> descriptor;
+  size_t note_bytes = 0;
+  for (size_t at = 0; at < segments.size(); at += sizeof(Elf64_Phdr)) {
+    const auto segment = load<Elf64_Phdr>(segments.subspan(at));
+    if (segment.p_filesz == 0) continue;
+    const Bytes contents = slice(file, segment.p_offset, segment.p_filesz, "a segment");
+    if (segment.p_type != PT_NOTE || descriptor) continue;
+    note_bytes += contents.size();
+    if (note_bytes > kMaxNoteBytes) throw UsageError("has notes beyond the limit of 1 MiB");
+    descriptor = find_descriptor(contents, segment.p_align == 8 ? 8 : 4);
+  }
+  if (!descriptor) {
+    throw UsageError("is not a dshost plugin: it has no manifest (see DSH_MANIFEST)");
+  }
+  return decode(*descriptor);
+}
+
+ManifestNote read_manifest_note(const std::filesystem::path& file) {
+  // Without O_NONBLOCK, opening a named pipe would wait for a writer.
+  const Descriptor input(::open(file.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  struct stat status{};
+  if (!input || ::fstat(input.get(), &status) != 0) {
+    throw UsageError("cannot be read: " + errno_text());
+  }
+  if (!S_ISREG(status.st_mode)) throw UsageError("is not a dshost plugin: it is not a file");
+  const auto size = static_cast<size_t>(status.st_size);
+  if (size == 0) return find_manifest_note({});
+
+  void* start = ::mmap(nullptr, size, PROT_READ, MAP_PRIVATE, input.get(), 0);
+  if (start == MAP_FAILED) throw UsageError("cannot be read: " + errno_text());
+  const auto unmap = [size](void* mapping) { ::munmap(mapping, size); };
+  const std::unique_ptr<void, decltype(unmap)> mapping(start, unmap);
+  return find_manifest_note({static_cast<const std::byte*>(start), size});
+}
+
+}  // namespace dshost::host

@@ -1,0 +1,67 @@
+#include "host/library.hpp"
+
+#include <dlfcn.h>
+
+#include <boost/dll/shared_library.hpp>
+
+#include "host/error.hpp"
+
+namespace dshost::host {
+namespace {
+
+namespace dll = boost::dll;
+
+dll::shared_library open(const PluginFile& file) {
+  // Threads, exit handlers and tensors' deleters may point into a plugin until the process ends.
+  const auto never_unload = static_cast<dll::load_mode::type>(RTLD_NODELETE);
+  std::error_code error;
+  dll::shared_library library(file.path, error,
+                              dll::load_mode::rtld_now | dll::load_mode::rtld_local | never_unload);
+  if (error) {
+    const char* cause = ::dlerror();
+    throw UsageError("cannot load " + file.path.string() + ": " +
+                     (cause == nullptr ? error.message() : cause) +
+                     "; `ldd -r` on that file shows what it lacks");
+  }
+  return library;
+}
+
+// libtorch_cpu.so has no version in its name, so the loader takes whichever it finds first.
+void check_loaded_libtorch(const dll::shared_library& library, const PluginFile& file) {
+  constexpr const char* kSymbol = "aoti_torch_abi_version";
+  const std::string stamp = file.manifest.libtorch();
+  if (stamp.empty() || !library.has(kSymbol)) return;
+  const uint64_t version = library.get<uint64_t()>(kSymbol)();
+  const auto part = [&](int shift) { return std::to_string((version >> shift) & 0xff); };
+  const std::string loaded = join({part(56), part(48), part(40)}, ".");
+  if (loaded != stamp) {
+    throw UsageError(file.path.string() + " was built with LibTorch " + stamp +
+                     ", but the loader found LibTorch " + loaded +
+                     "; check LD_LIBRARY_PATH, or rebuild dshost with that release");
+  }
+}
+
+}  // namespace
+
+void* load_symbol(const PluginFile& file, const char* symbol) {
+  const dll::shared_library library = open(file);
+  check_loaded_libtorch(library, file);
+  if (!library.has(symbol)) {
+    throw UsageError(file.path.string() + " has a manifest but does not export " + symbol +
+                     "; see DSH_ENTRY");
+  }
+  return reinterpret_cast<void*>(&library.get<void()>(symbol));
+}
+
+const dsh_plugin& load_plugin(const PluginFile& file) {
+  const auto entry = reinterpret_cast<const dsh_plugin* (*)()>(load_symbol(file, DSH_ENTRY_NAME));
+  const dsh_plugin* table = entry();
+  if (table == nullptr || !DSH_HAS(dsh_plugin, table, create) ||
+      !DSH_HAS(dsh_plugin, table, get_interface)) {
+    throw UsageError(file.path.string() +
+                     " has an incomplete dsh_plugin; set size, create and get_interface");
+  }
+  return *table;
+}
+
+}  // namespace dshost::host

@@ -1,0 +1,165 @@
+#include "host/listing.hpp"
+
+#include <iomanip>
+#include <nlohmann/json.hpp>
+#include <sstream>
+#include <tuple>
+
+#include "host/command_line.hpp"
+#include "host/error.hpp"
+
+namespace dshost::host {
+namespace {
+
+constexpr size_t kHelpColumn = 34;
+constexpr size_t kLineWidth = 100;
+
+constexpr const char* kUsage = R"(dshost trains a model with the plugins that you name.
+
+Usage:
+  dshost [fit] [OPTION...] MODEL        MODEL is a model plugin's name or path
+  dshost validate|test|predict [OPTION...] MODEL
+  dshost plugins [FILTER] [--kind KIND] [--json]
+  dshost help [NAME]                    a plugin's options: --NAME.OPTION, --model.OPTION, ...
+  dshost ckpt inspect|verify PATH
+  dshost ckpt diff A B
+  dshost ckpt export PATH OUT.safetensors
+
+Exit status: 0 finished, 1 failed, 2 bad usage, config or plugin, 75 stopped and resumable.
+
+Options:
+)";
+
+Names alias_names(const Manifest& manifest) {
+  Names names;
+  for (const auto& [alias, implied] : manifest.aliases) names.push_back(alias);
+  return names;
+}
+
+// A term, and its description wrapped in a second column.
+std::string entry(const std::string& term, const std::string& description) {
+  std::string text;
+  std::string line = "  " + term;
+  std::istringstream words(description);
+  bool is_first = true;
+  for (std::string word; words >> word; is_first = false) {
+    if (is_first ? line.size() >= kHelpColumn : line.size() + word.size() >= kLineWidth) {
+      text += std::exchange(line, "") + "\n";
+    }
+    line.resize(std::max(kHelpColumn, line.size() + 1), ' ');
+    line += word;
+  }
+  return text + line + "\n";
+}
+
+std::string placeholder(const Option& option) {
+  if (option.type == OptionType::kChoice) return " " + join(option.choices, "|");
+  constexpr std::array kByType{" N", " X", "[=false]", " TEXT", " PATH", " TIME"};
+  return kByType.at(static_cast<size_t>(option.type));
+}
+
+std::string option_entries(const Manifest& manifest) {
+  std::string text;
+  for (const Option& option : manifest.options) {
+    std::string description = option.help;
+    if (option.required) description += " (required)";
+    if (is_set(option.fallback) && !option.secret) {
+      description += " (default: " + shell_quote(to_text(option.fallback)) + ")";
+    }
+    text += entry("--" + scoped(manifest.scope(), option.name) + placeholder(option), description);
+  }
+  return text;
+}
+
+std::string as_flags(const std::string& scope, const std::vector<Assignment>& assignments) {
+  Names flags;
+  for (const auto& [key, text, form] : assignments) {
+    flags.push_back("--" + scoped(scope, key) + "=" +
+                    shell_quote(form == Form::kNull ? "none" : text));
+  }
+  return join(flags, " ");
+}
+
+}  // namespace
+
+std::vector<PluginRef> matching_plugins(const Registry& registry, const std::string& filter,
+                                        const std::optional<std::string>& kind) {
+  if (kind && !contains(plugin_kinds(), *kind)) {
+    throw UsageError("unknown kind " + quote(*kind) +
+                     suggest(*kind, plugin_kinds(), "; use " + either(plugin_kinds())));
+  }
+  std::vector<PluginRef> files;
+  for (const PluginRef& file : registry.files()) {
+    const Manifest& manifest = file->manifest;
+    const std::string names = manifest.name + "\n" + join(alias_names(manifest), "\n");
+    if (canonical(names).find(canonical(filter)) == std::string::npos) continue;
+    if (!kind || (file->problem.empty() && name_of(manifest.kind) == *kind)) files.push_back(file);
+  }
+  std::ranges::sort(files, {}, [](const PluginRef& file) {
+    return std::tuple(!file->problem.empty(), file->manifest.kind, file->manifest.name);
+  });
+  return files;
+}
+
+std::string plugin_table(const std::vector<PluginRef>& files) {
+  size_t width = 0;
+  for (const PluginRef& file : files) width = std::max(width, file->manifest.name.size());
+  std::ostringstream out;
+  for (const PluginRef& file : files) {
+    const Manifest& manifest = file->manifest;
+    const bool usable = file->problem.empty();
+    out << std::left << std::setw(static_cast<int>(width) + 2) << manifest.name << std::setw(13)
+        << (usable ? name_of(manifest.kind) : "unusable")
+        << (usable ? manifest.help : file->problem);
+    if (!manifest.aliases.empty()) out << " (also " << join(alias_names(manifest), ", ") << ")";
+    out << '\n';
+  }
+  return out.str();
+}
+
+std::string plugin_json(const std::vector<PluginRef>& files) {
+  using nlohmann::json;
+  json list = json::array();
+  for (const PluginRef& file : files) {
+    const Manifest& manifest = file->manifest;
+    json item{{"name", manifest.name}, {"kind", nullptr}, {"error", file->problem}};
+    if (file->problem.empty()) {
+      item = json::parse(manifest.note.json);
+      item["abi"] = manifest.abi();
+      item["libtorch"] = manifest.libtorch().empty() ? json() : json(manifest.libtorch());
+    }
+    item["path"] = file->path.string();
+    list.push_back(std::move(item));
+  }
+  return list.dump(2, ' ', false, json::error_handler_t::replace) + "\n";
+}
+
+std::string general_help(const Registry& registry) {
+  return kUsage + host_flags_help() + "\nSettings:\n" + option_entries(registry.core()->manifest);
+}
+
+std::string plugin_help(const PluginFile& file) {
+  const Manifest& manifest = file.manifest;
+  std::string text = manifest.name + " (" + name_of(manifest.kind) + "): " + manifest.help + "\n" +
+                     file.path.string() + "\n";
+  if (!manifest.options.empty()) text += "\nOptions:\n" + option_entries(manifest);
+  if (!manifest.aliases.empty()) text += "\nAliases:\n";
+  for (const auto& [alias, implied] : manifest.aliases) {
+    text += entry(alias, as_flags(manifest.scope(), implied));
+  }
+  if (!manifest.defaults.empty()) text += "\nDefaults:\n";
+  for (const Assignment& each : manifest.defaults) text += "  " + as_flags("", {each}) + "\n";
+  if (!manifest.optimizers.empty()) text += "\nOptimizers:\n";
+  for (const std::string& name : manifest.optimizers) {
+    text += entry(name, "--optim." + name + ".OPTION and --sched." + name + ".OPTION");
+  }
+  return text;
+}
+
+std::string version_text(const Registry& registry) {
+  const Manifest& core = registry.core()->manifest;
+  return "dshost " DSHOST_VERSION " (plugin ABI " + core.abi() + ", LibTorch " + core.libtorch() +
+         ")\n";
+}
+
+}  // namespace dshost::host

@@ -1,0 +1,256 @@
+#include "host/manifest.hpp"
+
+#include <nlohmann/json.hpp>
+
+#include "host/error.hpp"
+#include "host/json_error.hpp"
+
+namespace dshost::host {
+namespace {
+
+using nlohmann::json;
+
+constexpr int kMaxDepth = 16;
+constexpr size_t kLongestName = 64;
+
+[[noreturn]] void invalid(const std::string& key, const std::string& problem) {
+  throw UsageError("has an invalid manifest: " + quote(key) + " " + problem);
+}
+
+// One JSON object, which remembers the keys that were asked of it.
+class Fields {
+ public:
+  Fields(const json& object, std::string path) : object_(object), path_(std::move(path)) {
+    if (!object.is_object()) invalid(path_.empty() ? "manifest" : path_, "must be an object");
+  }
+
+  std::string path(const std::string& key) const { return scoped(path_, key); }
+
+  const json* find(const char* key) {
+    known_.emplace_back(key);
+    const auto found = object_.find(key);
+    return found == object_.end() ? nullptr : &*found;
+  }
+
+  const json* find(const char* key, bool (json::*has_type)() const noexcept, const char* type) {
+    const json* value = find(key);
+    if (value != nullptr && !(value->*has_type)())
+      invalid(path(key), "must be " + with_article(type));
+    return value;
+  }
+
+  std::string text(const char* key) {
+    const json* value = find(key, &json::is_string, "string");
+    return value == nullptr ? "" : value->get<std::string>();
+  }
+
+  bool flag(const char* key, bool fallback = false) {
+    const json* value = find(key, &json::is_boolean, "boolean");
+    return value == nullptr ? fallback : value->get<bool>();
+  }
+
+  std::optional<double> number(const char* key) {
+    const json* value = find(key, &json::is_number, "number");
+    return value == nullptr ? std::nullopt : std::optional(value->get<double>());
+  }
+
+  size_t one_of(const char* key, std::span<const std::string_view> words) {
+    const auto found = std::ranges::find(words, text(key));
+    if (found == words.end()) invalid(path(key), "must be " + either({words.begin(), words.end()}));
+    return static_cast<size_t>(found - words.begin());
+  }
+
+  void refuse_other_keys() const {
+    for (const auto& [key, value] : object_.items()) {
+      if (!contains(known_, key)) invalid(path(key), "is unknown here" + suggest(key, known_, ""));
+    }
+  }
+
+ private:
+  const json& object_;
+  std::string path_;
+  Names known_;
+};
+
+std::string checked_name(std::string name, const std::string& key, const char* also = "") {
+  const std::string letters = std::string("abcdefghijklmnopqrstuvwxyz0123456789-_") + also;
+  if (name.empty() || name.size() > kLongestName || name.starts_with('-') ||
+      name.find_first_not_of(letters) != std::string::npos) {
+    invalid(key, "must be a name of up to 64 lower-case letters, digits, '-' and '_'");
+  }
+  return name;
+}
+
+Names strings(const json& list, const std::string& key) {
+  if (!list.is_array() || !std::all_of(list.begin(), list.end(), std::mem_fn(&json::is_string))) {
+    invalid(key, "must be a list of strings");
+  }
+  return list.get<Names>();
+}
+
+std::string scalar_text(const json& value, const std::string& key) {
+  if (value.is_structured()) invalid(key, "must be a single value");
+  return value.is_string() ? value.get<std::string>() : value.dump();
+}
+
+std::vector<Assignment> assignments(const json& object, const std::string& path) {
+  if (!object.is_object()) invalid(path, "must be an object");
+  std::vector<Assignment> result;
+  for (const auto& [key, value] : object.items()) {
+    result.push_back({.key = key,
+                      .text = scalar_text(value, scoped(path, key)),
+                      .form = value.is_null() ? Form::kNull : Form::kText});
+  }
+  return result;
+}
+
+Value checked_value(const Option& option, const std::string& text, const std::string& key) {
+  try {
+    return parse_value(option, text);
+  } catch (const UsageError& error) {
+    invalid(key, std::string("is wrong: ") + error.what());
+  }
+}
+
+Option read_option(const json& object, const Manifest& manifest, bool strict) {
+  const std::string name =
+      checked_name(Fields(object, "options").text("name"), "options.name", ".");
+  Fields fields(object, scoped("options", name));
+  const bool decides_weights = manifest.kind != Kind::kCallback &&
+                               manifest.kind != Kind::kStrategy &&
+                               manifest.kind != Kind::kAccelerator;
+  Option option{.name = fields.text("name"),
+                .type = static_cast<OptionType>(fields.one_of("type", kOptionTypeNames)),
+                .help = fields.text("help"),
+                .min = fields.number("min"),
+                .max = fields.number("max"),
+                .required = fields.flag("required"),
+                .alters_result = fields.flag("alters-result", decides_weights),
+                .transient = fields.flag("transient"),
+                .secret = fields.flag("secret")};
+  if (manifest.find_option(name) != nullptr) invalid(scoped("options", name), "appears twice");
+  if ((option.min || option.max) && !option.is_numeric()) {
+    invalid(fields.path(option.min ? "min" : "max"), "is for numbers only");
+  }
+  if (option.min && option.max && option.min > option.max) {
+    invalid(fields.path("min"), "is above max");
+  }
+  if (const json* choices = fields.find("choices")) {
+    option.choices = strings(*choices, fields.path("choices"));
+  }
+  if ((option.type == OptionType::kChoice) == option.choices.empty()) {
+    invalid(fields.path("choices"), "must be given with the type 'choice', and only then");
+  }
+  if (const json* fallback = fields.find("default"); fallback != nullptr && !fallback->is_null()) {
+    const std::string key = fields.path("default");
+    option.fallback = checked_value(option, scalar_text(*fallback, key), key);
+  }
+  if (strict) fields.refuse_other_keys();
+  return option;
+}
+
+void read_aliases(const json& aliases, Manifest& manifest) {
+  if (!aliases.is_object()) {
+    for (const auto& alias : strings(aliases, "aliases")) {
+      manifest.aliases[checked_name(alias, "aliases")];
+    }
+    return;
+  }
+  for (const auto& [alias, options] : aliases.items()) {
+    const std::string path = scoped("aliases", checked_name(alias, "aliases"));
+    for (const auto& implied : manifest.aliases[alias] = assignments(options, path)) {
+      const Option* option = manifest.find_option(implied.key);
+      if (option == nullptr) invalid(scoped(path, implied.key), "is not one of its options");
+      if (implied.form != Form::kNull) {
+        checked_value(*option, implied.text, scoped(path, implied.key));
+      }
+    }
+  }
+}
+
+void read_model_keys(Fields& fields, Manifest& manifest, bool strict) {
+  manifest.data = fields.text("data");
+  if (const json* defaults = fields.find("defaults")) {
+    manifest.defaults = assignments(*defaults, "defaults");
+  }
+  const json* optimizers = fields.find("optimizers", &json::is_array, "list");
+  if (optimizers == nullptr) return;
+  for (const json& object : *optimizers) {
+    Fields optimizer(object, "optimizers");
+    std::string name = checked_name(optimizer.text("name"), "optimizers.name");
+    if (contains(manifest.optimizers, name)) invalid(optimizer.path(name), "appears twice");
+    manifest.optimizers.push_back(std::move(name));
+    optimizer.text("loss");
+    if (strict) optimizer.refuse_other_keys();
+  }
+}
+
+json parse_json(const std::string& text) {
+  const auto limit_depth = [](int depth, json::parse_event_t, json&) {
+    if (depth > kMaxDepth) throw UsageError("has an invalid manifest: it is nested too deeply");
+    return true;
+  };
+  try {
+    return json::parse(text, limit_depth);
+  } catch (const json::exception& error) {
+    throw UsageError("has an invalid manifest: " + describe_json_error(error));
+  }
+}
+
+}  // namespace
+
+std::string Manifest::scope() const {
+  if (kind == Kind::kModel) return "model";
+  if (kind == Kind::kOptimizer) return "optim";
+  if (kind == Kind::kSchedule) return "sched";
+  return kind == Kind::kCore ? "" : name;
+}
+
+const Option* Manifest::find_option(std::string_view option_name) const {
+  const auto found = std::ranges::find(options, canonical(option_name),
+                                       [](const Option& option) { return canonical(option.name); });
+  return found == options.end() ? nullptr : &*found;
+}
+
+std::string Manifest::abi() const {
+  return std::to_string(note.header.abi_major) + "." + std::to_string(note.header.abi_minor);
+}
+
+std::string Manifest::libtorch() const {
+  if (note.header.libtorch_major == 0) return "";
+  return join(
+      {std::to_string(note.header.libtorch_major), std::to_string(note.header.libtorch_minor),
+       std::to_string(note.header.libtorch_patch)},
+      ".");
+}
+
+Manifest parse_manifest(const ManifestNote& note) {
+  // A later ABI may have added keys.
+  const bool strict = note.header.abi_minor <= DSH_ABI_MINOR;
+  const json object = parse_json(note.json);
+  Fields fields(object, "");
+  Manifest manifest{.note = note,
+                    .name = checked_name(fields.text("name"), "name"),
+                    .kind = static_cast<Kind>(fields.one_of("kind", kKindNames)),
+                    .help = fields.text("help"),
+                    .default_if_env = fields.text("default-if-env"),
+                    .cluster = fields.flag("cluster")};
+  if (manifest.kind != Kind::kCore &&
+      contains({"model", "optim", "sched", "data"}, manifest.name)) {
+    invalid("name", "is a prefix of dshost's own options; choose another");
+  }
+  if (const json* options = fields.find("options", &json::is_array, "list")) {
+    for (const json& option : *options) {
+      manifest.options.push_back(read_option(option, manifest, strict));
+    }
+  }
+  if (const json* aliases = fields.find("aliases")) read_aliases(*aliases, manifest);
+  if (manifest.kind == Kind::kModel) read_model_keys(fields, manifest, strict);
+  if (manifest.kind == Kind::kStrategy && fields.find("ranks") != nullptr) {
+    manifest.one_rank = fields.one_of("ranks", std::array<std::string_view, 1>{"one"}) == 0;
+  }
+  if (strict) fields.refuse_other_keys();
+  return manifest;
+}
+
+}  // namespace dshost::host

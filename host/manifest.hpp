@@ -1,0 +1,62 @@
+// A plugin's manifest, checked. docs/plugins.md lists the keys.
+#pragma once
+
+#include <array>
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "host/elf_note.hpp"
+#include "host/layers.hpp"
+#include "host/option.hpp"
+
+namespace dshost::host {
+
+enum class Kind : uint8_t {
+  kModel,
+  kData,
+  kStrategy,
+  kAccelerator,
+  kOptimizer,
+  kSchedule,
+  kCallback,
+  kCore
+};
+inline constexpr std::array<std::string_view, 8> kKindNames{
+    "model", "data", "strategy", "accelerator", "optimizer", "schedule", "callback", "core"};
+
+inline std::string name_of(Kind kind) { return std::string(kKindNames[static_cast<size_t>(kind)]); }
+
+// Every kind but the core's.
+inline Names plugin_kinds() { return {kKindNames.begin(), kKindNames.end() - 1}; }
+
+struct Manifest {
+  ManifestNote note;
+  std::string name;
+  Kind kind = Kind::kCallback;
+  std::string help;
+  std::map<std::string, std::vector<Assignment>> aliases;  // with the options that each implies
+  std::vector<Option> options;
+  std::vector<Assignment> defaults;
+  Names optimizers;
+  std::string data;
+  std::string default_if_env;
+  bool one_rank = false;
+  bool cluster = false;
+
+  // The prefix of its options: "model", "optim", "sched" or its name. The core's is empty.
+  std::string scope() const;
+  const Option* find_option(std::string_view option_name) const;
+  std::string abi() const;
+  std::string libtorch() const;  // "2.11.0", or empty if it uses none
+};
+
+inline std::string scoped(const std::string& scope, const std::string& name) {
+  return scope.empty() ? name : scope + "." + name;
+}
+
+// Throws a UsageError that completes the sentence "FILE ...".
+Manifest parse_manifest(const ManifestNote& note);
+
+}  // namespace dshost::host

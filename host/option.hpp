@@ -1,0 +1,55 @@
+// A typed option, and the strict reading of its value from text.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <variant>
+
+#include "host/text.hpp"
+
+namespace dshost::host {
+
+enum class OptionType : uint8_t { kInt, kFloat, kBool, kString, kPath, kDuration, kChoice };
+inline constexpr std::array<std::string_view, 7> kOptionTypeNames{
+    "int", "float", "bool", "string", "path", "duration", "choice"};
+
+// std::monostate is "unset". Durations are seconds.
+using Value = std::variant<std::monostate, bool, int64_t, double, std::string>;
+
+inline bool is_set(const Value& value) { return value.index() != 0; }
+
+struct Option {
+  std::string name;
+  OptionType type = OptionType::kString;
+  std::string help;
+  Value fallback;
+  std::optional<double> min;
+  std::optional<double> max;
+  Names choices;
+  bool required = false;
+  bool alters_result = false;
+  bool transient = false;
+  bool secret = false;
+
+  bool is_numeric() const {
+    return type == OptionType::kInt || type == OptionType::kFloat || type == OptionType::kDuration;
+  }
+};
+
+// Throws a UsageError that says what is wrong with the text, but not where it came from. A relative
+// path starts at `folder`, or at the working directory if that is empty.
+Value parse_value(const Option& option, std::string_view text,
+                  const std::filesystem::path& folder = {});
+
+// Text that parse_value reads back exactly; empty if unset.
+std::string to_text(const Value& value);
+
+// Symbolic links are kept, except where ".." makes them matter.
+std::filesystem::path absolute_path(const std::filesystem::path& path,
+                                    const std::filesystem::path& folder = {});
+
+}  // namespace dshost::host

@@ -1,0 +1,110 @@
+#include "host/postmortem.hpp"
+
+#include <csignal>
+
+#include "host/signals.hpp"
+#include "host/text.hpp"
+
+namespace dshost::host {
+namespace {
+
+const char* doing(Activity activity) {
+  switch (activity) {
+    case Activity::kStarting:
+      return "starting";
+    case Activity::kConnecting:
+      return "connecting to the other ranks";
+    case Activity::kOpeningData:
+      return "opening the data";
+    case Activity::kBuilding:
+      return "building the model";
+    case Activity::kRestoring:
+      return "restoring a checkpoint";
+    case Activity::kLoadingBatch:
+      return "loading a batch";
+    case Activity::kForward:
+      return "running the forward pass";
+    case Activity::kBackward:
+      return "running the backward pass";
+    case Activity::kWaitingForRanks:
+      return "waiting for the other ranks";
+    case Activity::kUpdating:
+      return "updating the weights";
+    case Activity::kEvaluating:
+      return "evaluating";
+    case Activity::kSaving:
+      return "saving a checkpoint";
+    case Activity::kHandlingEvent:
+      return "handling an event";
+    case Activity::kFinishing:
+      return "finishing";
+  }
+  return "running";
+}
+
+std::string whereabouts(const RankEnd& end) {
+  return (end.plugin.empty() ? "" : "in plugin " + quote(end.plugin) + " ") + "while " +
+         doing(end.activity) + ", at step " + std::to_string(end.step);
+}
+
+std::string name(const RankEnd& end) { return "rank " + std::to_string(end.rank); }
+
+bool recorded_a_failure(const RankEnd& end) { return end.failed_at_ns != 0; }
+
+// It went without a word, so whatever the others recorded is only the closed connection.
+bool vanished(const RankEnd& end) {
+  return !end.is_orderly() && !end.killed && !recorded_a_failure(end);
+}
+
+Failure explain_vanishing(const RankEnd& end) {
+  std::string report = name(end);
+  if (end.signal == 0) {
+    report += " exited unexpectedly with status " + std::to_string(end.exit_status);
+  } else {
+    report += (end.signal == SIGKILL ? " was killed by " : " crashed with ") +
+              describe_signal(end.signal);
+  }
+  report += " " + whereabouts(end);
+  if (end.signal == SIGKILL) {
+    report +=
+        "\n  If nobody killed it, the out-of-memory killer did (see dmesg): lower --batch-size or "
+        "ask for more memory";
+  } else if (end.signal == 0 && !end.returned) {
+    report += "\n  A plugin or a library called exit, where it should return an error";
+  }
+  return {.rank = end.rank, .report = report};
+}
+
+Failure explain_recorded(const RankEnd& cause, const std::vector<RankEnd>& ends) {
+  std::string report = name(cause) + " failed " + whereabouts(cause) + ": " + cause.failure;
+  if (cause.activity == Activity::kWaitingForRanks || cause.activity == Activity::kConnecting) {
+    for (const RankEnd& end : ends) {
+      if (!end.killed || recorded_a_failure(end)) continue;
+      report += "\n  " + name(end) + " never answered; it was stuck " + whereabouts(end);
+    }
+  }
+  const bool is_usage = cause.signal == 0 && cause.exit_status == kExitUsage;
+  return {cause.rank, is_usage ? kExitUsage : kExitFailed, report};
+}
+
+}  // namespace
+
+std::optional<Failure> find_root_cause(const std::vector<RankEnd>& ends) {
+  if (const auto end = std::ranges::find_if(ends, vanished); end != ends.end()) {
+    return explain_vanishing(*end);
+  }
+  const RankEnd* earliest = nullptr;
+  for (const RankEnd& end : ends) {
+    if (!recorded_a_failure(end)) continue;
+    if (earliest == nullptr || end.failed_at_ns < earliest->failed_at_ns) earliest = &end;
+  }
+  if (earliest != nullptr) return explain_recorded(*earliest, ends);
+  if (const auto end = std::ranges::find_if(ends, &RankEnd::killed); end != ends.end()) {
+    return Failure{.rank = end->rank,
+                   .report = name(*end) + " did not end within --timeout of the other ranks; " +
+                             "it was stuck " + whereabouts(*end)};
+  }
+  return std::nullopt;
+}
+
+}  // namespace dshost::host

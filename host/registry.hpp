@@ -1,0 +1,58 @@
+// The plugins within reach, known by their manifests alone. Nothing here loads one.
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "host/manifest.hpp"
+
+namespace dshost::host {
+
+struct PluginFile {
+  std::filesystem::path path;  // absolute
+  // If it cannot be used, why, as a sentence. The manifest then holds only the file's name.
+  std::string problem;
+  Manifest manifest;
+};
+using PluginRef = std::shared_ptr<const PluginFile>;
+
+// Where this dshost's own files are.
+struct Installation {
+  std::filesystem::path core;
+  std::filesystem::path plugins;
+
+  static Installation of_this_program();
+};
+
+// --plugin-dir, then DSHOST_PLUGIN_PATH (`variable`, which may be null), then the installation.
+std::vector<std::filesystem::path> search_path(const Names& plugin_dirs, const char* variable,
+                                               const Installation& installation);
+
+class Registry {
+ public:
+  // `files` are in search order.
+  Registry(PluginFile core, std::vector<PluginFile> files);
+  static Registry scan(const std::filesystem::path& core,
+                       const std::vector<std::filesystem::path>& folders);
+
+  // Its options include the launcher's own.
+  const PluginRef& core() const { return core_; }
+  // The first of each name, broken ones included.
+  const std::vector<PluginRef>& files() const { return files_; }
+
+  // By path, name or alias. Null if there is none; it may have a problem.
+  PluginRef find(const std::string& reference) const;
+  // The same, but usable, or else a UsageError that offers the nearest names of that kind.
+  PluginRef get(const std::string& reference, std::optional<Kind> kind = {}) const;
+
+  // Names and aliases.
+  Names names(std::optional<Kind> kind = {}) const;
+
+ private:
+  PluginRef core_;
+  std::vector<PluginRef> files_;
+};
+
+}  // namespace dshost::host

@@ -1,0 +1,74 @@
+#include "host/signals.hpp"
+
+#include <unistd.h>
+
+#include <array>
+#include <csignal>
+#include <cstring>
+#include <ctime>
+
+namespace dshost::host {
+namespace {
+
+constexpr std::array kStopSignals{SIGTERM, SIGINT, SIGUSR1};
+
+// Wrappers such as timeout(1) pass one interrupt on twice, faster than anyone presses a key.
+constexpr int64_t kEchoNs = 50'000'000;
+
+std::atomic<StopSignals::Notes*> shared_notes{nullptr};
+
+// Not shared: one Ctrl-C reaches the launcher and every rank, so each counts for itself.
+std::atomic<int64_t> first_interrupt_ns{0};
+
+void note_signal(int signal) {
+  StopSignals::Notes* notes = shared_notes;
+  if (notes == nullptr) return;
+  int32_t none = 0;
+  notes->first.compare_exchange_strong(none, signal);
+  if (signal != SIGINT) return;
+  const int64_t now = monotonic_ns();
+  int64_t first = 0;
+  if (first_interrupt_ns.compare_exchange_strong(first, now) || now - first < kEchoNs) return;
+  notes->quit = true;
+  if (!notes->supervised) ::_exit(kExitInterrupted);
+}
+
+}  // namespace
+
+StopSignals::StopSignals() {
+  shared_notes = &notes_[0];
+  struct sigaction action{};
+  action.sa_handler = note_signal;
+  action.sa_flags = SA_RESTART;
+  sigset_t handled;
+  ::sigemptyset(&handled);
+  for (const int signal : kStopSignals) {
+    ::sigaction(signal, &action, nullptr);
+    ::sigaddset(&handled, signal);
+  }
+  ::sigprocmask(SIG_UNBLOCK, &handled, nullptr);
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGCHLD, SIG_DFL);  // if it came ignored, the ranks' exit statuses would be lost
+}
+
+StopSignals::~StopSignals() { shared_notes = nullptr; }
+
+void StopSignals::stand_down() const {
+  for (const int signal : kStopSignals) std::signal(signal, SIG_DFL);
+  std::signal(SIGPIPE, SIG_DFL);
+  if (first() != 0) std::raise(first());
+}
+
+std::string describe_signal(int signal) {
+  const char* name = ::sigabbrev_np(signal);
+  return (name == nullptr ? "signal " + std::to_string(signal) : std::string("SIG") + name) + " (" +
+         ::strsignal(signal) + ")";
+}
+
+int64_t monotonic_ns() {
+  timespec now{};
+  ::clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec * 1'000'000'000 + now.tv_nsec;
+}
+
+}  // namespace dshost::host

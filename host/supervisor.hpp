@@ -1,0 +1,18 @@
+// Forks this process's ranks and watches them until the last has ended.
+#pragma once
+
+#include <vector>
+
+#include "host/plan.hpp"
+#include "host/postmortem.hpp"
+#include "host/rendezvous.hpp"
+#include "host/run_directory.hpp"
+#include "host/signals.hpp"
+
+namespace dshost::host {
+
+// Returns how the ranks ended, in the order in which they did. None is left, even if it throws.
+std::vector<RankEnd> supervise_ranks(const Plan& plan, RunDirectory& directory,
+                                     Rendezvous rendezvous, const StopSignals& signals);
+
+}  // namespace dshost::host

@@ -1,0 +1,44 @@
+// The wording of messages.
+#pragma once
+
+#include <algorithm>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace dshost::host {
+
+using Names = std::vector<std::string>;
+
+inline bool contains(const Names& names, std::string_view name) {
+  return std::ranges::find(names, name) != names.end();
+}
+
+// In single quotes, cut short if long, with control characters escaped.
+std::string quote(std::string_view text);
+
+// As one word of a POSIX shell.
+std::string shell_quote(std::string_view word);
+
+std::string join(const Names& parts, std::string_view separator);
+
+// "a, b or c".
+std::string either(const Names& parts);
+
+// "a model", "an optimizer".
+std::string with_article(std::string_view noun);
+
+// "1 rank", "2 ranks".
+std::string count_of(int count, std::string_view noun);
+
+// The spelling under which keys are compared: max_steps is max-steps.
+std::string canonical(std::string_view key);
+
+// The few candidates that `typed` is most likely a slip for.
+Names nearest(std::string_view typed, const Names& candidates);
+
+// "; did you mean a or b?" with `prefix` before each, or else `otherwise`.
+std::string suggest(std::string_view typed, const Names& candidates, std::string_view otherwise,
+                    std::string_view prefix = "");
+
+}  // namespace dshost::host

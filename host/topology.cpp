@@ -1,0 +1,77 @@
+#include "host/topology.hpp"
+
+#include "host/error.hpp"
+
+namespace dshost::host {
+namespace {
+
+constexpr int kDefaultCpuRanks = 2;
+
+// Zero if the run is not on GPUs.
+int usable_gpus(const Selection& selection, const Machine& machine) {
+  if (selection.accelerator().manifest().name != "cuda") return 0;
+  const int gpus = machine.count_gpus();
+  if (gpus == 0) {
+    throw UsageError(
+        "the accelerator is cuda, but no GPU is visible; check nvidia-smi and "
+        "CUDA_VISIBLE_DEVICES, or pass --accelerator cpu");
+  }
+  return gpus;
+}
+
+// `devices` is zero if unset.
+int ranks_of_this_process(int devices, const Choice* strategy, int gpus,
+                          const Placement& placement) {
+  if (placement.local_count > 1) {
+    if (devices > 1 && devices != placement.local_count) {
+      throw UsageError("--devices is " + std::to_string(devices) + ", but the scheduler started " +
+                       std::to_string(placement.local_count) +
+                       " processes on this node, each of them one rank; leave --devices out");
+    }
+    return 1;
+  }
+  if (devices > 0) return devices;
+  if (placement.process_count > 1) return std::max(gpus, 1);
+  if (strategy == nullptr || strategy->manifest().one_rank) return 1;
+  return gpus > 0 ? gpus : kDefaultCpuRanks;
+}
+
+void check_gpus_suffice(const Topology& topology, int gpus) {
+  // A scheduler that starts a process for each rank may show each its own GPU alone.
+  const int wanted = gpus == 1 ? topology.ranks : topology.local_size();
+  if (gpus == 0 || wanted <= gpus) return;
+  throw UsageError(count_of(wanted, "rank") + " need a GPU each, but this node shows " +
+                   count_of(gpus, "GPU") + "; lower --devices, or pass --accelerator cpu");
+}
+
+}  // namespace
+
+Topology arrange_ranks(Selection& selection, const Layers& layers, const Registry& registry,
+                       const Machine& machine, const Placement& placement) {
+  const Value value = layers.value("", *registry.core()->manifest.find_option("devices"));
+  int devices = is_set(value) ? static_cast<int>(std::get<int64_t>(value)) : 0;
+  const size_t devices_level = devices > 0 ? layers.find("", "devices")->level : 0;
+
+  // Where a one-rank strategy and --devices disagree, the higher layer has its way.
+  const Choice* strategy = selection.find(Kind::kStrategy);
+  const bool one_rank = strategy != nullptr && strategy->manifest().one_rank;
+  if (one_rank && strategy->level > devices_level) devices = 0;
+  if (one_rank && devices > 1 && strategy->level < devices_level) {
+    selection.retire(strategy->file, devices_level - 1);
+    strategy = nullptr;
+  }
+
+  const int gpus = usable_gpus(selection, machine);
+  Topology topology{placement, ranks_of_this_process(devices, strategy, gpus, placement)};
+  check_gpus_suffice(topology, gpus);
+  if (strategy == nullptr) {
+    selection.use_strategy(topology.world_size() > 1 ? "ddp" : "single", registry);
+  } else if (one_rank && topology.world_size() > 1) {
+    throw UsageError("the strategy " + quote(strategy->manifest().name) +
+                     " runs one rank, but this job has " + std::to_string(topology.world_size()) +
+                     "; use --plugin ddp, or one rank");
+  }
+  return topology;
+}
+
+}  // namespace dshost::host
