@@ -45,9 +45,9 @@ int verify(const fs::path& path, std::ostream& out) {
   for (const fs::path& folder : require_checkpoints(path)) {
     try {
       Checkpoint(folder).verify();
-      out << "ok      " << folder.string() << std::endl;
+      out << "ok      " << folder.string() << '\n' << std::flush;
     } catch (const std::runtime_error& error) {
-      out << "FAILED  " << error.what() << std::endl;
+      out << "FAILED  " << error.what() << '\n' << std::flush;
       status = 1;
     }
   }

@@ -106,8 +106,13 @@ Facts gather_facts(const Checkpoint& checkpoint) {
   Facts facts{{"progress step", std::to_string(info.step)},
               {"progress epoch", std::to_string(info.epoch)},
               {"setting ranks", std::to_string(info.world_size)}};
-  add_leaves("progress", info.loop, facts);
+  // The rest of the loop's record repeats the settings.
+  if (info.loop.contains("state")) add_leaves("progress", info.loop["state"], facts);
   add_leaves("setting", info.settings, facts);
+  std::erase_if(facts, [](const auto& fact) {
+    return fact.first == "setting run-dir" || fact.first.starts_with("progress last_metrics") ||
+           fact.first.starts_with("progress step_values");
+  });
   for (const FileReceipt& file : checkpoint.files()) {
     if (file.name.starts_with(kAttachmentPrefix)) {
       facts["file " + file.name] = std::to_string(file.size) + " bytes, xxh3 " + file.checksum;

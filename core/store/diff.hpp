@@ -7,8 +7,8 @@
 
 namespace dshost::store {
 
-// Prints a line for each difference, and returns how many there are. The run's id, the reasons for
-// saving and the metrics, which hold timings, are not compared.
+// Prints a line for each difference, and returns how many there are. The run's id and directory,
+// the reasons for saving and the metrics, which hold timings, are not compared.
 int64_t print_differences(const Checkpoint& first, const Checkpoint& second, std::ostream& out);
 
 }  // namespace dshost::store

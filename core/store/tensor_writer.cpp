@@ -1,7 +1,7 @@
 #include "core/store/tensor_writer.hpp"
 
-#include <algorithm>
 #include <dshost/sdk/safetensors.hpp>
+#include <map>
 #include <utility>
 
 namespace dshost::store {
@@ -56,8 +56,13 @@ std::string make_header(const std::vector<Piece>& pieces) {
 }  // namespace
 
 void sort_for_writing(std::vector<Piece>& pieces) {
-  std::ranges::stable_sort(pieces, std::greater{},
-                           [](const Piece& piece) { return dtype_size(piece.dtype); });
+  std::multimap<int64_t, Piece, std::greater<>> by_width;  // equals keep their order
+  for (Piece& piece : pieces) {
+    const int64_t width = dtype_size(piece.dtype);
+    by_width.emplace(width, std::move(piece));
+  }
+  pieces.clear();
+  for (auto& [width, piece] : by_width) pieces.push_back(std::move(piece));
 }
 
 FileReceipt write_tensors(const fs::path& path, std::vector<Piece> pieces) {

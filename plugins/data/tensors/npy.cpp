@@ -102,9 +102,8 @@ class HeaderReader {
 
 std::string dtype_of(std::string_view descr) {
   static const std::map<std::string_view, const char*> kTypes{
-      {"b1", "BOOL"}, {"i1", "I8"},  {"i2", "I16"}, {"i4", "I32"}, {"i8", "I64"},
-      {"u1", "U8"},   {"u2", "U16"}, {"u4", "U32"}, {"u8", "U64"}, {"f2", "F16"},
-      {"f4", "F32"},  {"f8", "F64"}, {"c8", "C64"}};
+      {"b1", "BOOL"}, {"i1", "I8"},  {"i2", "I16"}, {"i4", "I32"}, {"i8", "I64"}, {"u1", "U8"},
+      {"u2", "U16"},  {"u4", "U32"}, {"u8", "U64"}, {"f2", "F16"}, {"f4", "F32"}, {"f8", "F64"}};
   if (descr.starts_with("|O")) {
     throw FormatError(
         "it holds pickled Python objects: pad the samples to one shape, save them as numbers, and "

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <map>
 
 #include "tests/unit/sampler/sampling.hpp"
 
@@ -10,17 +11,18 @@ using Lengths = std::vector<int32_t>;
 
 // The rule, written as plainly as it can be. The batches are not shuffled.
 Batches reference(const SamplerSettings& settings, const Lengths& lengths, int64_t epoch) {
-  Keys order = order_of(settings, std::ssize(lengths), epoch);
-  std::ranges::stable_sort(order, {}, [&](int64_t key) {
-    return (settings.rising ? 1 : -1) * ((lengths[key] + settings.grid - 1) / settings.grid);
-  });
+  std::multimap<int64_t, int64_t> sorted;  // equals keep their order
+  for (const int64_t key : order_of(settings, std::ssize(lengths), epoch)) {
+    const int64_t cell = (lengths[key] + settings.grid - 1) / settings.grid;
+    sorted.emplace(settings.rising ? cell : -cell, key);
+  }
   const auto has_room = [&](const Keys& batch, int32_t longest) {
     for (const int64_t key : batch) longest = std::max(longest, lengths[key]);
     const int64_t count = std::ssize(batch) + 1;
     return count <= settings.batch_size && count * longest <= *settings.frames;
   };
   Batches batches(1);
-  for (const int64_t key : order) {
+  for (const auto& [cell, key] : sorted) {
     if (!has_room(batches.back(), lengths[key])) batches.emplace_back();
     batches.back().push_back(key);
   }
