@@ -8,6 +8,7 @@ function(dshost_add_plugin name)
   set(exports ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/plugin.map)
 
   add_library(${target} MODULE ${plugin_SOURCES})
+  set_property(GLOBAL APPEND PROPERTY DSHOST_PLUGIN_TARGETS ${target})
   set_target_properties(${target} PROPERTIES
     PREFIX ""
     OUTPUT_NAME ${name}

@@ -26,7 +26,7 @@ enum {
   DSH_EVENT_EPOCH_START = 2,
   DSH_EVENT_EPOCH_END = 3, /* progress->epoch already counts it */
   DSH_EVENT_STEP_START = 4,
-  DSH_EVENT_AFTER_BACKWARD = 5, /* one micro-batch is done */
+  DSH_EVENT_AFTER_BACKWARD = 5, /* [local] a micro-batch is done; reductions may be under way */
   DSH_EVENT_BEFORE_UPDATE = 6,  /* gradients are reduced, unscaled and finite, not yet clipped */
   DSH_EVENT_STEP_END = 7,       /* progress->step already counts it, unless it was skipped */
   DSH_EVENT_EVAL_START = 8,

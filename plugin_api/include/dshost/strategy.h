@@ -11,6 +11,7 @@
 
 #define DSH_ROOT_UNIT (-1)
 #define DSH_NO_PASS (-1)
+#define DSH_MAX_TALLY 64
 
 /* Parallel arrays. Weights are numbered in the order in which units bring them. */
 typedef struct dsh_unit {
@@ -60,9 +61,9 @@ typedef struct dsh_strategy {
 
   /* Adds to this rank's gradients. */
   dsh_error* (*backward)(void* self, const dsh_backward* backward);
-  /* [collective] Sums the pass's gradients over ranks and brings buffers into step. `tally` is a
-   * short fp32 device tensor, always of one length, to be summed in place without losing
-   * precision. It carries loss, weight and requests, so send it along with the gradients. */
+  /* [collective] Sums the pass's gradients over ranks and brings buffers into step. `tally` is an
+   * fp32 device tensor of at most DSH_MAX_TALLY elements, to be summed in place at full precision.
+   * It carries loss, weight and requests, so send it along with the gradients. */
   dsh_error* (*reduce)(void* self, int32_t pass, dsh_tensor* tally);
   /* [collective] The 2-norm of the whole reduced gradient, alike on all ranks. */
   dsh_error* (*gradient_norm)(void* self, int32_t pass, double* norm);

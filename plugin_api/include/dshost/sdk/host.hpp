@@ -73,6 +73,8 @@ class Host {
     }
   }
 
+  [[nodiscard]] const dsh_host& table() const { return *table_; }
+
  private:
   using Reader = decltype(dsh_host::option);
 

@@ -25,8 +25,6 @@ class Monitor {
     if (row.split != (training ? DSH_SPLIT_TRAIN : DSH_SPLIT_VAL)) return std::nullopt;
     const auto value = find_metric(row, name_);
     if (value || !named_) return value;
-    // A training row has no loss if all of its steps were skipped.
-    if (training && !find_metric(row, "train/loss")) return std::nullopt;
 
     std::string names;
     for (uint64_t i = 0; i < row.metric_count; ++i) {
@@ -47,6 +45,7 @@ class Monitor {
   }
 
   [[nodiscard]] const std::string& name() const { return name_; }
+  [[nodiscard]] bool was_named() const { return named_.has_value(); }
   [[nodiscard]] bool maximizes() const { return maximize_; }
 
   // Such as "min val/loss". Save it with any scores: under another goal they mean nothing.

@@ -1,0 +1,113 @@
+#include "core/loop/accumulator.hpp"
+
+#include <ATen/ops/zeros.h>
+
+#include <dshost/sdk/tensor.hpp>
+
+#include "core/loop/generators.hpp"
+
+namespace dshost {
+
+BufferBackup::BufferBackup(const Network& network) {
+  for (const Weight& weight : network.weights()) {
+    if (!weight.is(DSH_WEIGHT_BUFFER)) continue;
+    buffers_.emplace_back(weight.tensor.variable_data(), weight.tensor.detach().clone());
+  }
+}
+
+void BufferBackup::restore() const {
+  for (const auto& [buffer, copy] : buffers_) buffer.copy_(copy);
+}
+
+Accumulator::Accumulator(Context& context, const Network& network)
+    : context_(&context),
+      network_(&network),
+      model_(context, network),
+      zero_seed_(at::zeros({}, context.device())) {}
+
+Accumulator::Sums Accumulator::run(int32_t pass, const std::vector<Batch>& batches, double factor,
+                                   Meters& meters) {
+  train_only(pass);
+  if (factor != factor_) seed_ = zero_seed_.new_full({}, factor);
+  factor_ = factor;
+
+  Sums sums;
+  ModelCall call{.pass = pass, .meters = &meters};
+  for (const Batch& batch : batches) {
+    // A reduction that starts when its gradients happen to be ready could fall before one of the
+    // model's own collectives on one rank, and after it on another.
+    const bool last = &batch == &batches.back() && network_->traits().uses_collectives == 0;
+    if (!batch.filler) {
+      const BatchResult result = run_batch(batch, call, last);
+      sums.loss.add(result.loss.unless_weightless(result.weight));
+      sums.weight.add(result.weight);
+    } else if (network_->needs_fillers()) {
+      run_filler(batch, pass, last);
+    }
+    context_->events.emit({.type = DSH_EVENT_AFTER_BACKWARD, .pass = pass});
+  }
+  return sums;
+}
+
+void Accumulator::train_only(int32_t pass) const {
+  if (network_->objectives().losses.size() == 1) return;
+  for (const Weight& weight : network_->weights()) {
+    if (weight.pass != DSH_NO_PASS) weight.tensor.set_requires_grad(weight.pass == pass);
+  }
+}
+
+BatchResult Accumulator::run_batch(const Batch& batch, ModelCall& call, bool last) {
+  bool has_earlier_terms = false;
+  call.backward = [&](const at::Tensor& term) {
+    backward(call.pass, term, batch.filler ? zero_seed_ : seed_, /*last=*/false);
+    has_earlier_terms = true;
+    context_->events.enter(Activity::kForward);
+  };
+  context_->events.enter(Activity::kForward);
+  BatchResult result = model_.run(batch, call);
+
+  const bool counts = !batch.filler && !result.weight.is_known_zero();
+  const bool needed = counts || network_->needs_fillers();
+  if (needed && (result.last_term.requires_grad() || !has_earlier_terms)) {
+    backward(call.pass, result.last_term, counts ? seed_ : zero_seed_, last);
+  }
+  return result;
+}
+
+// It joins every collective that the other ranks' batches run, and changes nothing.
+void Accumulator::run_filler(const Batch& batch, int32_t pass, bool last) {
+  const BufferBackup buffers(*network_);
+  const std::vector<at::Tensor> generators = generator_states(context_->device());
+  // A seed of zero is not enough: zero times an infinite derivative is NaN.
+  std::vector<std::pair<const at::Tensor*, unsigned>> hooks;
+  for (const Weight& weight : network_->weights()) {
+    if (weight.pass != pass) continue;
+    hooks.emplace_back(&weight.tensor, weight.tensor.register_hook([](const at::Tensor& gradient) {
+      return gradient.defined() ? at::zeros(gradient.sizes(), gradient.options()) : gradient;
+    }));
+  }
+
+  ModelCall call{.pass = pass};
+  run_batch(batch, call, last);
+
+  for (const auto& [tensor, hook] : hooks) tensor->remove_hook(hook);
+  set_generator_states(context_->device(), generators);
+  buffers.restore();
+}
+
+void Accumulator::backward(int32_t pass, const at::Tensor& term, const at::Tensor& seed,
+                           bool last) {
+  if (!term.requires_grad()) {
+    throw std::runtime_error("the model's '" + network_->objectives().losses[pass] +
+                             "' depends on none of the parameters that it is to train");
+  }
+  context_->events.enter(Activity::kBackward);
+  const dsh_backward request{.size = DSH_BACKWARD_SIZE,
+                             .pass = pass,
+                             .last = last ? 1 : 0,
+                             .loss = lend(term),
+                             .seed = lend(seed)};
+  network_->strategy().call(&dsh_strategy::backward, &request);
+}
+
+}  // namespace dshost

@@ -1,0 +1,127 @@
+#include "core/loop/checkpoint_writer.hpp"
+
+#include <algorithm>
+
+#include "core/job.hpp"
+#include "core/loop/plugin_state.hpp"
+#include "core/store/durable_file.hpp"
+
+namespace dshost {
+namespace {
+
+int64_t step_of(const store::Checkpoint& checkpoint) { return checkpoint.info().step; }
+
+std::string receipt_key(int64_t serial, int32_t rank) {
+  return "receipt/" + std::to_string(serial) + "/" + std::to_string(rank);
+}
+
+}  // namespace
+
+CheckpointWriter::CheckpointWriter(Context& context)
+    : context_(&context),
+      store_(context.job.run_dir / "checkpoints"),
+      service_(*this, context.host,
+               {.size = DSH_CHECKPOINTS_SIZE,
+                .list = CheckpointsService::serve<&CheckpointWriter::list>,
+                .remove = CheckpointsService::serve<&CheckpointWriter::remove>,
+                .link = CheckpointsService::serve<&CheckpointWriter::link>}) {
+  context.offer(DSH_CHECKPOINTS, static_cast<const dsh_checkpoints*>(&service_));
+}
+
+void CheckpointWriter::start(store::CheckpointInfo info, store::Snapshot snapshot,
+                             std::function<void()> check) {
+  writing_ = std::move(info);
+  writing_.run_id = run_id_;
+  write_ = std::async(std::launch::async, [this, snapshot = std::move(snapshot),
+                                           check = std::move(check), serial = ++serial_]() mutable {
+    try {
+      std::exchange(check, nullptr)();
+      write(writing_, std::move(snapshot), serial);
+    } catch (const std::exception& error) {
+      store_.abandon(writing_.step);
+      throw std::runtime_error("the checkpoint of step " + std::to_string(writing_.step) +
+                               " was not saved: " + error.what());
+    }
+  });
+}
+
+// Writers run no collectives, so receipts reach rank 0 through the mailbox.
+void CheckpointWriter::write(const store::CheckpointInfo& info, store::Snapshot snapshot,
+                             int64_t serial) const {
+  const Host& host = context_->host;
+  const auto* group = host.find_service<dsh_group>(DSH_GROUP);
+  const int32_t rank = context_->run().rank;
+  std::vector<std::string> receipts{store_.stage(info.step, rank, std::move(snapshot))};
+  if (rank != 0) {
+    const std::string& receipt = receipts.front();
+    host.check(
+        group->post(group, receipt_key(serial, rank).c_str(), receipt.data(), receipt.size()));
+    return;
+  }
+
+  const auto receive = [](void* target, const void* data, uint64_t length) {
+    static_cast<std::string*>(target)->assign(static_cast<const char*>(data), length);
+  };
+  for (int32_t other = 1; other < info.world_size; ++other) {
+    host.check(
+        group->take(group, receipt_key(serial, other).c_str(), receive, &receipts.emplace_back()));
+  }
+  // After a power cut, the history must reach at least as far as the newest checkpoint.
+  const std::filesystem::path history = context_->job.run_dir / "metrics.jsonl";
+  if (is_regular_file(history)) store::sync_path(history);
+  store_.commit(info, receipts);
+}
+
+void CheckpointWriter::poll() {
+  if (write_.valid() && write_.wait_for(std::chrono::seconds(0)) == std::future_status::ready)
+    wait();
+}
+
+void CheckpointWriter::wait() {
+  if (!write_.valid()) return;
+  const ActivityScope scope(context_->status, Activity::kSaving);
+  write_.get();
+  if (!context_->leads()) return;
+  const std::filesystem::path path = store_.path_of(writing_.step);
+  const dsh_checkpoint checkpoint = describe_checkpoint(writing_, path);
+  context_->host.debug("saved " + path.string());
+  context_->events.emit({.type = DSH_EVENT_COMMITTED, .checkpoint = &checkpoint});
+}
+
+void CheckpointWriter::finish_quietly() noexcept {
+  if (write_.valid()) write_.wait();
+}
+
+std::vector<store::Checkpoint> CheckpointWriter::own_checkpoints() const {
+  if (!context_->leads()) throw std::logic_error("only rank 0 manages checkpoints");
+  return store_.list(run_id_);
+}
+
+void CheckpointWriter::list(void (*visit)(void*, const dsh_checkpoint*), void* visitor) const {
+  for (const store::Checkpoint& checkpoint : own_checkpoints()) {
+    const dsh_checkpoint described = describe_checkpoint(checkpoint.info(), checkpoint.path());
+    visit(visitor, &described);
+  }
+}
+
+void CheckpointWriter::remove(int64_t step) const {
+  const std::vector<store::Checkpoint> all = own_checkpoints();
+  const auto found = std::ranges::find(all, step, step_of);
+  const std::string name = "the checkpoint of step " + std::to_string(step);
+  if (found == all.end()) throw std::invalid_argument(name + " is not one that this run made");
+  if (found->can_resume() &&
+      std::none_of(found + 1, all.end(), std::mem_fn(&store::Checkpoint::can_resume))) {
+    throw std::invalid_argument(name + " is the newest that can resume the run, and must stay");
+  }
+  store_.remove(step);
+}
+
+void CheckpointWriter::link(const char* name, int64_t step) const {
+  const std::vector<store::Checkpoint> all = own_checkpoints();
+  if (std::ranges::find(all, step, step_of) == all.end()) {
+    throw std::invalid_argument("this run has no checkpoint of step " + std::to_string(step));
+  }
+  store_.link(name, step);
+}
+
+}  // namespace dshost

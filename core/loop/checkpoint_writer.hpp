@@ -1,0 +1,51 @@
+// Writes a rank's snapshots in the background, and offers the run's checkpoints to plugins.
+#pragma once
+
+#include <functional>
+#include <future>
+#include <optional>
+#include <string>
+
+#include "core/loop/context.hpp"
+#include "core/store/checkpoint_store.hpp"
+
+namespace dshost {
+
+class CheckpointWriter {
+ public:
+  explicit CheckpointWriter(Context& context);
+
+  void set_run_id(std::string run_id) { run_id_ = std::move(run_id); }
+  [[nodiscard]] const store::CheckpointStore& store() const { return store_; }
+
+  // Every rank calls it, with no write under way. `check` runs first, in the background, and
+  // throws to keep the checkpoint from being published.
+  void start(store::CheckpointInfo info, store::Snapshot snapshot, std::function<void()> check);
+
+  // Both rethrow the failure of a write, and send COMMITTED for one that has succeeded.
+  void poll();
+  void wait();
+
+  // For a rank that has failed: the checkpoint under way is still good, and may be the newest.
+  void finish_quietly() noexcept;
+
+ private:
+  using CheckpointsService = Service<dsh_checkpoints, CheckpointWriter>;
+
+  void write(const store::CheckpointInfo& info, store::Snapshot snapshot, int64_t serial) const;
+
+  [[nodiscard]] std::vector<store::Checkpoint> own_checkpoints() const;
+  void list(void (*visit)(void*, const dsh_checkpoint*), void* visitor) const;
+  void remove(int64_t step) const;
+  void link(const char* name, int64_t step) const;
+
+  Context* context_;
+  store::CheckpointStore store_;
+  CheckpointsService service_;
+  std::string run_id_;
+  int64_t serial_ = 0;
+  store::CheckpointInfo writing_;
+  std::future<void> write_;
+};
+
+}  // namespace dshost

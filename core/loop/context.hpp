@@ -1,0 +1,79 @@
+// What every part of the loop shares in one rank, and the dsh_run service that shows it to plugins.
+#pragma once
+
+#include <dshost/run.h>
+
+#include <optional>
+#include <string>
+
+#include "core/loop/events.hpp"
+#include "core/loop/loop_state.hpp"
+#include "core/loop/meters.hpp"
+#include "core/loop/plugins.hpp"
+#include "core/loop/ranks.hpp"
+#include "core/loop/requests.hpp"
+#include "core/loop/service.hpp"
+#include "core/loop/settings.hpp"
+
+namespace dshost {
+
+// "train", "val", "test" or "predict".
+std::string split_name(int32_t split);
+
+class Context {
+ public:
+  explicit Context(const Job& job);
+
+  // Opens the device, joins the other ranks, and creates the plugins.
+  void start();
+
+  [[nodiscard]] const dsh_run& run() const { return run_; }
+  [[nodiscard]] bool leads() const { return run_.rank == 0; }
+  [[nodiscard]] c10::Device device() const { return device_; }
+  [[nodiscard]] const std::string& kernels() const { return kernels_; }
+  [[nodiscard]] Ranks ranks() const { return {host, status, device_}; }
+
+  void offer(const char* id, const void* table) const;
+  // For what every rank finds alike.
+  void warn_once(const std::string& message) const;
+
+  // Shows `state` to plugins and to the launcher.
+  void publish_progress();
+
+  // Turns a signal, or the end of --max-time, into a request from this rank.
+  void watch_for_stop();
+  // Collective. Finds out now, without waiting for the next step, whether the run must suspend.
+  bool agree_on_suspending();
+
+  // Collective. Empties `meters` into one row of means over all ranks.
+  Row reduce(Meters& meters) const;
+  void record(int32_t split, const Row& row);
+
+  const Job& job;
+  const Host host;
+  RankStatus& status;
+  const Settings settings;
+  Plugins plugins;
+
+  LoopState state;
+  dsh_progress progress{.size = DSH_PROGRESS_SIZE};
+  Requests requests;
+  Events events;
+  Meters training_meters;
+  Meters* open_meters = &training_meters;  // where plugins' metrics go
+
+ private:
+  using RunService = Service<dsh_run, Context>;
+
+  [[nodiscard]] dsh_run make_run_table() const;
+  void open_accelerator();
+  void log_metric(const char* name, double sum, double weight);
+  void sum_over_ranks(double* values, uint64_t count) const;
+
+  RunService run_;
+  c10::Device device_{c10::kCPU};
+  std::string kernels_;
+  std::optional<int64_t> deadline_ns_;
+};
+
+}  // namespace dshost

@@ -1,0 +1,72 @@
+#include "core/loop/continuity.hpp"
+
+#include <torch/version.h>
+
+#include "core/job.hpp"
+
+namespace dshost {
+
+using nlohmann::json;
+
+json describe_conditions(const Context& context, int64_t training_samples) {
+  json result = context.job.result_settings;
+  result["training samples"] = training_samples;
+  // They decide only how a run begins.
+  result.erase("init-from");
+  result.erase("init-partial");
+
+  const Instance& strategy = context.plugins.of_kind("strategy");
+  json rounding{{"ranks", context.run().world_size},
+                {"threads", context.job.settings.at("threads")},
+                {"kernels", context.kernels()},
+                {"LibTorch", TORCH_VERSION},
+                {"strategy", strategy.name}};
+  for (const auto& [name, value] : context.job.settings.items()) {
+    if (name.starts_with(strategy.scope + ".")) rounding[name] = value;
+  }
+  if (context.settings.find<int64_t>("global-batch-size")) {
+    rounding["batch-size"] = result["batch-size"];
+    result.erase("batch-size");
+  }
+  return {{"result", result}, {"rounding", rounding}};
+}
+
+// A key that only one side has comes with a plugin that is itself listed, or with a later release.
+std::string list_changes(const json& before, const json& now, const std::string& prefix) {
+  const auto show = [](const json& value) {
+    return value.is_null() ? "unset" : value.dump(-1, ' ', false, json::error_handler_t::replace);
+  };
+  std::string lines;
+  for (const auto& [name, value] : now.items()) {
+    const auto old = before.find(name);
+    if (!name.starts_with(prefix) || old == before.end() || *old == value) continue;
+    lines += "\n  " + name + ": " + show(*old) + " -> " + show(value);
+  }
+  return lines;
+}
+
+void check_continuity(const Context& context, const json& before, const json& now,
+                      const std::string& origin) {
+  const std::string changes = list_changes(before.at("result"), now.at("result"));
+  if (!changes.empty()) {
+    const std::string message =
+        "settings that alter the result differ from " + origin + ":" + changes;
+    if (!context.settings.get<bool>("allow-changes")) {
+      throw UsageError(message +
+                       "\nPass --allow-changes to go on with them, or use another --run-dir.");
+    }
+    context.warn_once(message);
+  }
+
+  const std::string rounding = list_changes(before.at("rounding"), now.at("rounding"));
+  if (rounding.empty()) return;
+  const bool batch_changes = before.at("rounding").at("ranks") != now.at("rounding").at("ranks") &&
+                             !context.settings.find<int64_t>("global-batch-size");
+  context.warn_once(
+      "this run will not match an unbroken one bit for bit:" + rounding +
+      (batch_changes
+           ? "\nThe samples in a step change with the ranks; --global-batch-size fixes them."
+           : ""));
+}
+
+}  // namespace dshost

@@ -1,0 +1,122 @@
+#include "core/loop/data_source.hpp"
+
+#include <ATen/ops/empty.h>
+
+#include <dshost/sdk/tensor.hpp>
+
+#include "core/loop/generators.hpp"
+#include "core/loop/tensors.hpp"
+
+namespace dshost {
+namespace {
+
+const Instance& data_owner(const Plugins& plugins) {
+  const Instance* plugin = plugins.find_kind("data");
+  return plugin != nullptr ? *plugin : plugins.of_kind("model");
+}
+
+struct BatchFiller {
+  Batch* batch;
+  bool pinned;
+
+  void add(const char* name, dsh_tensor* handle) const {
+    const at::Tensor tensor = borrow(handle);
+    if (!tensor.defined())
+      throw std::invalid_argument(c10::str("the tensor '", name, "' is undefined"));
+    batch->names.emplace_back(name);
+    batch->tensors.push_back(pinned && tensor.is_cpu() ? tensor.pin_memory() : tensor);
+  }
+
+  void allocate(const char* name, const char* dtype, const int64_t* shape, uint64_t dimensions,
+                void** data) const {
+    const auto options = at::TensorOptions(dtype_named(dtype)).pinned_memory(pinned);
+    batch->names.emplace_back(name);
+    *data = batch->tensors.emplace_back(at::empty({shape, dimensions}, options)).data_ptr();
+  }
+};
+
+SamplerSettings sampler_settings(const Context& context, int32_t split, bool has_lengths) {
+  const Settings& settings = context.settings;
+  SamplerSettings chosen{.rank = context.run().rank,
+                         .world_size = context.run().world_size,
+                         .seed = context.run().seed,
+                         .batch_size = settings.get<int64_t>("batch-size"),
+                         .grid = settings.get<int64_t>("data.grid"),
+                         .rising = settings.get<std::string>("data.sort") == "rising"};
+  if (split == DSH_SPLIT_TRAIN || has_lengths)
+    chosen.frames = settings.find<int64_t>("data.frames");
+  if (split == DSH_SPLIT_TRAIN) {
+    chosen.shuffle = settings.get<bool>("data.shuffle");
+    chosen.accumulate = settings.get<int64_t>("accumulate");
+    chosen.global_batch_size = settings.find<int64_t>("global-batch-size");
+    chosen.subset = settings.find<int64_t>("data.subset");
+    chosen.drop_last = settings.get<bool>("data.drop-last");
+  }
+  return chosen;
+}
+
+}  // namespace
+
+DataSource::DataSource(Context& context)
+    : context_(&context),
+      data_(require_interface<dsh_data>(data_owner(context.plugins), DSH_DATA)) {
+  context.events.enter(Activity::kOpeningData);
+  if (data_->prepare == nullptr) return;
+  if (context.run().local_rank == 0) data_.call(&dsh_data::prepare);
+  context.ranks().barrier();
+}
+
+int64_t DataSource::open(int32_t split) {
+  context_->events.enter(Activity::kOpeningData);
+  dsh_split& info = splits_[split] = {.size = DSH_SPLIT_SIZE};
+  data_.call(&dsh_data::open, split, &info);
+  if (info.samples < DSH_STREAM) {
+    throw std::runtime_error(
+        c10::str("'", instance().name, "' reports ", info.samples, " samples"));
+  }
+
+  // Ranks that count differently would fall out of step, and hang or repeat samples.
+  const std::vector<std::string> counts = context_->ranks().gather(std::to_string(info.samples));
+  const auto odd = std::ranges::find_if(counts, [&](const auto& n) { return n != counts.front(); });
+  if (odd != counts.end()) {
+    throw std::runtime_error(c10::str("the ", split_name(split), " data has ", counts.front(),
+                                      " samples on rank 0 but ", *odd, " on rank ",
+                                      odd - counts.begin(), "; every rank must see all of it"));
+  }
+  return info.samples;
+}
+
+std::unique_ptr<Sampler> DataSource::make_sampler(int32_t split) {
+  const dsh_split& info = splits_.at(split);
+  SampleSource source{.samples = info.samples};
+  if (info.lengths != nullptr && info.samples > 0) {
+    source.lengths = {info.lengths, static_cast<size_t>(info.samples)};
+  }
+  source.scan = [this, split](int64_t& cursor, std::span<int64_t> keys) {
+    const std::scoped_lock lock(one_at_a_time_);
+    uint64_t count = keys.size();
+    data_.call_unattributed(&dsh_data::scan, split, &cursor, keys.data(), &count);
+    return count;
+  };
+  const SamplerSettings settings = sampler_settings(*context_, split, !source.lengths.empty());
+  return dshost::make_sampler(settings, std::move(source));
+}
+
+void DataSource::load(int32_t split, int64_t epoch, Batch& batch) {
+  using RequestService = Service<dsh_batch_request, BatchFiller>;
+  BatchFiller filler{.batch = &batch, .pinned = !context_->device().is_cpu()};
+  const RequestService request(
+      filler, context_->host,
+      {.size = DSH_BATCH_REQUEST_SIZE,
+       .split = split,
+       .epoch = epoch,
+       .seed = derive_seed(context_->run().seed, SeedUse::kData, split, epoch),
+       .count = batch.keys.size(),
+       .keys = batch.keys.data(),
+       .add = RequestService::serve<&BatchFiller::add>,
+       .allocate = RequestService::serve<&BatchFiller::allocate>});
+  const std::scoped_lock lock(one_at_a_time_);
+  data_.call_unattributed(&dsh_data::load, &request);
+}
+
+}  // namespace dshost

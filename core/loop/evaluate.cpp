@@ -1,0 +1,111 @@
+#include "core/job.hpp"
+#include "core/loop/commands.hpp"
+#include "core/loop/continuity.hpp"
+#include "core/loop/evaluator.hpp"
+#include "core/loop/plugin_state.hpp"
+#include "core/loop/run_directory.hpp"
+#include "core/loop/weight_files.hpp"
+
+namespace dshost {
+namespace {
+
+namespace fs = std::filesystem;
+using nlohmann::json;
+
+// Where the weights to evaluate are, and what is known of them. The path is empty for those of
+// --init-from, and with --resume never for untrained ones.
+json find_weights(const Context& context, const RunDirectory& directory) {
+  const fs::path& run_dir = context.job.run_dir;
+  const auto resume = context.settings.get<std::string>("resume");
+  const auto finished = resume == "auto" ? directory.finished_summary() : std::nullopt;
+  if (finished) {
+    // Its last checkpoint has the same weights, and the model's own state too.
+    const fs::path last =
+        store::CheckpointStore(run_dir / "checkpoints").path_of(finished->at("step"));
+    if (fs::exists(last)) store::Checkpoint(last).verify();
+    return {{"path", fs::exists(last) ? last : run_dir / kModelFile},
+            {"step", finished->at("step")},
+            {"epoch", finished->at("epoch")},
+            {"settings", finished->at("conditions").at("result")}};
+  }
+  if (const auto checkpoint = directory.find_checkpoint()) {
+    const store::CheckpointInfo& info = checkpoint->info();
+    return {{"path", checkpoint->path()},
+            {"step", info.step},
+            {"epoch", info.epoch},
+            {"settings", info.loop.at("conditions").at("result")}};
+  }
+  if (resume == "auto" && !context.settings.find<std::string>("init-from")) {
+    throw UsageError(
+        "there are no weights to evaluate; name a run with --run-dir, a checkpoint " +
+        std::string(
+            "with --resume or weights with --init-from (--resume never takes untrained ones)"));
+  }
+  return {{"path", ""}};
+}
+
+void load(Context& context, const Network& network, const json& found) {
+  const fs::path path = found.at("path");
+  if (path.empty()) {
+    load_initial_weights(context, network);
+    return;
+  }
+  context.events.enter(Activity::kRestoring);
+  const std::string changes =
+      list_changes(found.at("settings"), context.job.result_settings, "model");
+  if (!changes.empty()) {
+    context.warn_once("these weights were trained with other settings; --config with the run's " +
+                      std::string("config.json brings them all:") + changes);
+  }
+  context.host.info("weights from " + path.string());
+  context.state.step = found.at("step");
+  context.state.epoch = found.at("epoch");
+  context.publish_progress();
+
+  if (!fs::is_directory(path)) {
+    load_weights(context, network, store::open_weights(path), path, /*partial=*/false);
+    return;
+  }
+  const store::Checkpoint checkpoint(path);
+  load_weights(context, network, checkpoint.section(kModelSection), path, /*partial=*/false);
+  load_plugin_state(context, checkpoint, &network.model().instance());
+}
+
+}  // namespace
+
+int evaluate(Context& context, Network& network) {
+  static_assert(int{DSH_VALIDATE} == DSH_SPLIT_VAL && int{DSH_TEST} == DSH_SPLIT_TEST &&
+                int{DSH_PREDICT} == DSH_SPLIT_PREDICT);
+  const int32_t split = context.run().command;
+  const RunDirectory directory(context);
+  const std::string verdict = context.leads() ? find_weights(context, directory).dump() : "";
+  const json weights = json::parse(context.ranks().gather(verdict).front());
+  if (context.leads()) directory.claim_for_evaluation();
+
+  DataSource data(context);
+  const int64_t samples = data.open(split);
+  if (samples == 0) {
+    throw UsageError("'" + data.instance().name + "' has no " + split_name(split) + " samples");
+  }
+  network.build();
+  load(context, network, weights);
+  Evaluator evaluator(context, network, data, split);
+  Predictions predictions(context, samples == DSH_STREAM);
+
+  context.events.emit({.type = DSH_EVENT_RUN_START});
+  const int64_t start_ns = monotonic_ns();
+  const bool finished = evaluator.evaluate(split == DSH_SPLIT_PREDICT ? &predictions : nullptr);
+  const double seconds = static_cast<double>(monotonic_ns() - start_ns) / 1e9;
+
+  context.events.enter(Activity::kFinishing);
+  context.state.samples = evaluator.samples_seen();
+  const json summary{{"weights_hash", hash_weights(network)},
+                     {"samples_per_second", static_cast<double>(context.state.samples) / seconds}};
+  if (finished) predictions.write(context.job.output_dir);
+  if (context.leads()) directory.write_summary(finished ? "finished" : "stopped", summary);
+  context.ranks().barrier();
+  context.events.emit({.type = DSH_EVENT_RUN_END, .flags = finished ? 0 : uint32_t{DSH_FLAG_SUSPENDED}});
+  return finished ? kExitFinished : kExitSuspended;
+}
+
+}  // namespace dshost

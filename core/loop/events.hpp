@@ -1,0 +1,65 @@
+// Tells listeners what happens, and the launcher what this rank is doing.
+#pragma once
+
+#include <dshost/callback.h>
+
+#include <array>
+#include <exception>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "core/loop/plugins.hpp"
+
+namespace dshost {
+
+int64_t monotonic_ns();
+
+// An activity inside another. An exception leaves it in place, for the report of the failure.
+class ActivityScope {
+ public:
+  ActivityScope(RankStatus& status, Activity activity)
+      : status_(&status), outer_(status.activity.load(std::memory_order_relaxed)) {
+    status.activity.store(activity, std::memory_order_relaxed);
+  }
+  ActivityScope(const ActivityScope&) = delete;
+  ActivityScope& operator=(const ActivityScope&) = delete;
+  ~ActivityScope() {
+    if (std::uncaught_exceptions() == 0) status_->activity.store(outer_, std::memory_order_relaxed);
+  }
+
+ private:
+  RankStatus* status_;
+  Activity outer_;
+};
+
+class Events {
+ public:
+  explicit Events(RankStatus& status) : status_(&status) {}
+
+  void subscribe(const Instance& instance);
+  void set_device_wait(std::function<void()> wait) { wait_for_device_ = std::move(wait); }
+
+  [[nodiscard]] bool wanted(int32_t type) const { return !listeners_.at(type).empty(); }
+
+  // To every listener, or to `only` if it listens.
+  void emit(dsh_event event, const Instance* only = nullptr);
+
+  // The instance that is handling an event now.
+  [[nodiscard]] const Instance& listener() const { return *listener_; }
+
+  // Ends the loop's current activity, as a span, and begins the next.
+  void enter(Activity activity);
+
+  void report_failure(const std::string& message) noexcept;
+
+ private:
+  RankStatus* status_;
+  std::array<std::vector<Interface<dsh_callback>>, DSH_EVENT_SPAN + 1> listeners_;
+  const Instance* listener_ = nullptr;
+  std::function<void()> wait_for_device_;
+  const char* span_ = nullptr;
+  int64_t span_start_ns_ = 0;
+};
+
+}  // namespace dshost

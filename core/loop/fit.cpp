@@ -1,0 +1,130 @@
+#include "core/job.hpp"
+#include "core/loop/commands.hpp"
+#include "core/loop/continuity.hpp"
+#include "core/loop/fit_loop.hpp"
+#include "core/loop/plugin_state.hpp"
+#include "core/loop/run_directory.hpp"
+#include "core/loop/weight_files.hpp"
+
+namespace dshost {
+namespace {
+
+using nlohmann::json;
+
+struct Start {
+  bool already_finished = false;
+  std::optional<store::Checkpoint> checkpoint;
+};
+
+// Rank 0 alone looks, since ranks could see a shared file system differently.
+Start look_for_start(const Context& context, const RunDirectory& directory,
+                     const json& conditions) {
+  const std::string place = context.job.run_dir.string();
+  const bool automatic = context.settings.get<std::string>("resume") == "auto";
+  const std::optional<json> finished = automatic ? directory.finished_summary() : std::nullopt;
+  if (finished && (finished->at("stopped_early") == true ||
+                   Limits(context.settings).reached(finished->at("step"), finished->at("epoch")))) {
+    json same_rounding = conditions;
+    same_rounding["rounding"] = finished->at("conditions").at("rounding");
+    check_continuity(context, finished->at("conditions"), same_rounding, "the run in " + place);
+    context.host.info(c10::str("the run in ", place, " has already finished, at step ",
+                               finished->at("step").dump()));
+    return {.already_finished = true};
+  }
+
+  Start start{.checkpoint = directory.find_checkpoint()};
+  if (!start.checkpoint) {
+    if (!finished) return start;
+    throw UsageError("the run in " + place +
+                     " finished without a checkpoint, so it cannot go on; " + "use its " +
+                     kModelFile + " with --init-from, and --plugin ckpt next time");
+  }
+  const std::string path = start.checkpoint->path();
+  if (!start.checkpoint->can_resume()) {
+    throw UsageError(path + " holds only weights, so it cannot resume a run; use --init-from");
+  }
+  check_continuity(context, start.checkpoint->info().loop.at("conditions"), conditions, path);
+  return start;
+}
+
+Start agree_on_start(const Context& context, const RunDirectory& directory,
+                     const json& conditions) {
+  constexpr const char* kFinished = "finished";  // no absolute path reads so
+  Start start;
+  if (context.leads()) start = look_for_start(context, directory, conditions);
+  const std::string path = start.checkpoint ? start.checkpoint->path().string() : "";
+  const std::string verdict =
+      context.ranks().gather(start.already_finished ? kFinished : path).front();
+  if (verdict == kFinished) return {.already_finished = true};
+  if (!context.leads() && !verdict.empty()) start.checkpoint.emplace(verdict);
+  return start;
+}
+
+void conclude(Context& context, const Network& network, const RunDirectory& directory,
+              Outcome outcome, json summary) {
+  context.events.enter(Activity::kFinishing);
+  const bool finished = outcome == Outcome::kFinished;
+  if (finished) export_weights(context, network, context.job.run_dir / kModelFile);
+  summary["weights_hash"] = hash_weights(network);
+  summary["skipped_steps"] = context.state.skipped_steps;
+  summary["stopped_early"] = context.state.stopped_early;
+  if (context.leads()) directory.write_summary(finished ? "finished" : "stopped", summary);
+  context.ranks().barrier();
+  context.events.emit({.type = DSH_EVENT_RUN_END, .flags = finished ? 0 : uint32_t{DSH_FLAG_SUSPENDED}});
+}
+
+}  // namespace
+
+int fit(Context& context, Network& network, CheckpointWriter& writer) {
+  // An earlier run here stays as it is until this one is sure to start.
+  const RunDirectory directory(context);
+  if (context.leads()) writer.store().recover();
+  const bool claims_early = context.leads() && directory.is_unused();
+  if (claims_early) writer.set_run_id(directory.claim_for_training(nullptr));
+
+  DataSource data(context);
+  const int64_t samples = data.open(DSH_SPLIT_TRAIN);
+  if (samples == 0)
+    throw std::runtime_error("'" + data.instance().name + "' has no training samples");
+  const bool validates =
+      context.settings.find<int64_t>("limit-val-batches") != 0 && data.open(DSH_SPLIT_VAL) != 0;
+
+  context.events.enter(Activity::kRestoring);
+  const json conditions = describe_conditions(context, samples);
+  const auto [already_finished, checkpoint] = agree_on_start(context, directory, conditions);
+  if (already_finished) return kExitFinished;
+
+  network.build();
+  Trainer trainer(context, network);
+  Checkpointer checkpointer(context, network, trainer.optimizers(), writer, conditions);
+  Loader loader(context, data, DSH_SPLIT_TRAIN, network.needs_fillers());
+  std::optional<Evaluator> validation;
+  if (validates) validation.emplace(context, network, data, DSH_SPLIT_VAL);
+
+  if (checkpoint) {
+    checkpointer.restore(*checkpoint);
+  } else {
+    load_initial_weights(context, network);
+  }
+  FitLoop loop({context, network, trainer, loader, validation ? &*validation : nullptr,
+                checkpointer, writer});
+  if (context.leads() && !claims_early) {
+    writer.set_run_id(directory.claim_for_training(checkpoint ? &*checkpoint : nullptr));
+  }
+  context.ranks().barrier();
+
+  seed_for_training(context);
+  if (checkpoint) {
+    context.host.info("resuming from " + checkpoint->path().string());
+    load_plugin_state(context, *checkpoint);
+  }
+  context.events.emit({.type = DSH_EVENT_RUN_START, .flags = checkpoint ? uint32_t{DSH_FLAG_RESUMED} : 0});
+  if (checkpoint) checkpointer.restore_generators(*checkpoint);
+
+  const Outcome outcome = loop.run(checkpoint.has_value());
+  conclude(context, network, directory, outcome,
+           {{"samples_per_second", loop.samples_per_second()}, {"conditions", conditions}});
+  return outcome == Outcome::kFinished ? kExitFinished : kExitSuspended;
+}
+
+}  // namespace dshost

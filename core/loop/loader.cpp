@@ -1,0 +1,66 @@
+#include "core/loop/loader.hpp"
+
+#include <c10/core/DeviceGuard.h>
+
+namespace dshost {
+
+// On the CPU, a loading thread would only take a core from the model, so there is none by default.
+Loader::Loader(const Context& context, DataSource& data, int32_t split, bool load_fillers)
+    : data_(&data),
+      split_(split),
+      load_fillers_(load_fillers),
+      device_(context.device()),
+      depth_(context.settings.find<int64_t>("data.prefetch").value_or(device_.is_cpu() ? 0 : 2)),
+      sampler_(data.make_sampler(split)) {}
+
+std::optional<int64_t> Loader::steps_left(int64_t epoch, int64_t cursor) {
+  prefetcher_.reset();
+  return sampler_->steps_left(epoch, cursor);
+}
+
+StepBatches Loader::load(int64_t epoch, int64_t cursor) {
+  StepBatches step;
+  data_->instance().on_its_behalf(
+      [&] { step = depth_ == 0 ? read(epoch, cursor) : read_ahead(epoch, cursor); });
+  if (step.batches.empty()) {
+    throw std::runtime_error("the " + split_name(split_) + " data ended where samples were due");
+  }
+  if (device_.is_cpu()) return step;
+  for (Batch& batch : step.batches) {
+    for (at::Tensor& tensor : batch.tensors) {
+      tensor = tensor.to(device_, tensor.scalar_type(), /*non_blocking=*/true);
+    }
+  }
+  return step;
+}
+
+StepBatches Loader::read(int64_t epoch, int64_t cursor) {
+  StepPlan plan = sampler_->plan(epoch, cursor);
+  StepBatches step{
+      .samples = plan.samples, .next_cursor = plan.next_cursor, .ends_epoch = plan.ends_epoch};
+  for (MicroBatch& planned : plan.micro_batches) {
+    Batch& batch = step.batches.emplace_back(std::move(planned.keys), planned.filler);
+    if (!batch.filler || load_fillers_) data_->load(split_, epoch, batch);
+  }
+  return step;
+}
+
+StepBatches Loader::read_ahead(int64_t epoch, int64_t cursor) {
+  if (!prefetcher_ || expected_ != std::pair(epoch, cursor)) {
+    prefetcher_.emplace(
+        depth_, [this, epoch, cursor, ended = false]() mutable -> std::optional<StepBatches> {
+          if (ended) return std::nullopt;
+          const c10::DeviceGuard pin_for(device_);
+          StepBatches step = read(epoch, cursor);
+          cursor = step.next_cursor;
+          ended = step.ends_epoch || step.batches.empty();
+          return step;
+        });
+  }
+  StepBatches step = prefetcher_->take().value();
+  expected_ = {epoch, step.next_cursor};
+  if (step.ends_epoch) prefetcher_.reset();
+  return step;
+}
+
+}  // namespace dshost

@@ -1,0 +1,46 @@
+// This rank's batches of one split, step by step, on the device.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "core/loop/data_source.hpp"
+#include "core/loop/prefetcher.hpp"
+
+namespace dshost {
+
+struct StepBatches {
+  std::vector<Batch> batches;
+  int64_t samples = 0;  // on all ranks
+  int64_t next_cursor = 0;
+  bool ends_epoch = false;
+};
+
+class Loader {
+ public:
+  // Fillers come without tensors unless `load_fillers`.
+  Loader(const Context& context, DataSource& data, int32_t split, bool load_fillers);
+
+  [[nodiscard]] int32_t split() const { return split_; }
+
+  // Nothing for a stream.
+  std::optional<int64_t> steps_left(int64_t epoch, int64_t cursor);
+
+  StepBatches load(int64_t epoch, int64_t cursor);
+
+ private:
+  StepBatches read(int64_t epoch, int64_t cursor);
+  StepBatches read_ahead(int64_t epoch, int64_t cursor);
+
+  DataSource* data_;
+  int32_t split_;
+  bool load_fillers_;
+  at::Device device_;
+  size_t depth_;
+  std::unique_ptr<Sampler> sampler_;
+  std::pair<int64_t, int64_t> expected_;  // the epoch and cursor of the prefetcher's next item
+  std::optional<Prefetcher<StepBatches>> prefetcher_;
+};
+
+}  // namespace dshost

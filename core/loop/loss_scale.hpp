@@ -1,0 +1,47 @@
+// fp16's dynamic loss scale, by the rule of PyTorch's GradScaler. Other precisions keep it at 1.
+#pragma once
+
+#include <algorithm>
+#include <string>
+
+#include "core/loop/loop_state.hpp"
+#include "core/loop/settings.hpp"
+
+namespace dshost {
+
+class LossScale {
+ public:
+  LossScale(const Settings& settings, LoopState& state)
+      : state_(&state),
+        dynamic_(settings.get<std::string>("precision") == "fp16"),
+        window_(settings.get<int64_t>("loss-scale-window")) {
+    if (dynamic_) state.loss_scale = settings.get<double>("loss-scale");
+  }
+
+  [[nodiscard]] bool is_dynamic() const { return dynamic_; }
+  [[nodiscard]] double value() const { return dynamic_ ? state_->loss_scale : 1; }
+
+  // Returns false if the scale cannot be to blame.
+  bool shrink() {
+    if (value() <= kSmallest) return false;
+    state_->loss_scale = std::max(kSmallest, value() / 2);
+    state_->updates_at_this_scale = 0;
+    return true;
+  }
+
+  void count_update() {
+    if (!dynamic_ || ++state_->updates_at_this_scale < window_) return;
+    state_->loss_scale = std::min(kLargest, value() * 2);
+    state_->updates_at_this_scale = 0;
+  }
+
+ private:
+  static constexpr double kSmallest = 1;
+  static constexpr double kLargest = 0x1p100;  // well inside fp32
+
+  LoopState* state_;
+  bool dynamic_;
+  int64_t window_;
+};
+
+}  // namespace dshost

@@ -1,0 +1,81 @@
+#include "core/loop/meters.hpp"
+
+#include <ATen/core/Tensor.h>
+
+#include <array>
+#include <cstring>
+#include <stdexcept>
+
+namespace dshost {
+
+Amount::Amount(const at::Tensor& one_element) {
+  if (one_element.is_cpu()) {
+    number_ = one_element.item<double>();
+  } else {
+    pending_ = one_element.detach().reshape({}).to(at::kDouble, false, /*copy=*/true);
+  }
+}
+
+void Amount::add(const Amount& other) {
+  number_ += other.number_;
+  if (!other.pending_.defined()) return;
+  const at::Tensor theirs(other.pending_);
+  pending_ = pending_.defined() ? at::Tensor(pending_).add(theirs) : theirs;
+}
+
+Amount Amount::unless_weightless(const Amount& weight) const {
+  if (weight.is_known_zero()) return {};
+  if (!weight.pending_.defined() || !pending_.defined()) return *this;
+  Amount masked = *this;
+  masked.pending_ = at::Tensor(pending_).masked_fill(at::Tensor(weight.pending_).eq(0), 0);
+  return masked;
+}
+
+double Amount::read() const {
+  return pending_.defined() ? number_ + at::Tensor(pending_).item<double>() : number_;
+}
+
+void Meters::add(const std::string& name, const Amount& sum, const Amount& weight) {
+  Meter& meter = meters_[name];
+  meter.sum.add(sum.unless_weightless(weight));
+  meter.weight.add(weight);
+}
+
+void Meters::add(const Meters& other) {
+  for (const auto& [name, meter] : other.meters_) add(name, meter.sum, meter.weight);
+}
+
+// Each meter is its name, a zero, and two doubles.
+std::string Meters::to_bytes() const {
+  std::string bytes;
+  for (const auto& [name, meter] : meters_) {
+    const std::array<double, 2> totals{meter.sum.read(), meter.weight.read()};
+    bytes.append(name).push_back('\0');
+    bytes.append(reinterpret_cast<const char*>(totals.data()), sizeof totals);
+  }
+  return bytes;
+}
+
+void Meters::add_bytes(std::string_view bytes) {
+  std::array<double, 2> totals{};
+  while (!bytes.empty()) {
+    const std::string name(bytes.substr(0, bytes.find('\0')));
+    if (bytes.size() < name.size() + 1 + sizeof totals) {
+      throw std::runtime_error("the running metric '" + name + "' is cut short");
+    }
+    std::memcpy(totals.data(), &bytes[name.size() + 1], sizeof totals);
+    bytes.remove_prefix(name.size() + 1 + sizeof totals);
+    add(name, totals[0], totals[1]);
+  }
+}
+
+Row Meters::means() const {
+  Row row;
+  for (const auto& [name, meter] : meters_) {
+    const double weight = meter.weight.read();
+    if (weight != 0) row[name] = meter.sum.read() / weight;
+  }
+  return row;
+}
+
+}  // namespace dshost

@@ -1,0 +1,59 @@
+// Metrics as sums and weights, which add up to the same mean however the samples were split.
+#pragma once
+
+#include <ATen/core/TensorBase.h>
+
+#include <map>
+#include <string>
+#include <string_view>
+
+#include "core/loop/loop_state.hpp"
+
+namespace at {
+class Tensor;
+}
+
+namespace dshost {
+
+// A running total, of which a part may still lie on a device, since reading it means waiting.
+class Amount {
+ public:
+  Amount(double number = 0) : number_(number) {}
+  explicit Amount(const at::Tensor& one_element);
+
+  void add(const Amount& other);
+  // Zero where `weight` is zero: a mean over nothing is NaN, and so is that times its count.
+  [[nodiscard]] Amount unless_weightless(const Amount& weight) const;
+
+  [[nodiscard]] bool is_known_zero() const { return !pending_.defined() && number_ == 0; }
+  [[nodiscard]] double number() const { return number_; }
+  [[nodiscard]] const at::TensorBase& pending() const { return pending_; }
+  [[nodiscard]] double read() const;
+
+ private:
+  double number_ = 0;
+  at::TensorBase pending_;
+};
+
+class Meters {
+ public:
+  void add(const std::string& name, const Amount& sum, const Amount& weight);
+  void add(const Meters& other);
+  void clear() { meters_.clear(); }
+
+  [[nodiscard]] std::string to_bytes() const;
+  void add_bytes(std::string_view bytes);
+
+  // Metrics without any weight are left out.
+  [[nodiscard]] Row means() const;
+
+ private:
+  struct Meter {
+    Amount sum;
+    Amount weight;
+  };
+
+  std::map<std::string, Meter> meters_;
+};
+
+}  // namespace dshost

@@ -1,0 +1,57 @@
+// Runs the model on one batch, and stands behind the dsh_step that it sees.
+#pragma once
+
+#include <functional>
+
+#include "core/loop/data_source.hpp"
+#include "core/loop/network.hpp"
+
+namespace dshost {
+
+struct Outputs {
+  std::map<std::string, at::Tensor> tensors;
+  std::map<std::string, std::vector<std::string>> texts;
+};
+
+struct BatchResult {
+  at::Tensor last_term;  // of the loss, its backward pass still to run; undefined if none was set
+  Amount loss;           // all terms
+  Amount weight;
+};
+
+struct ModelCall {
+  int32_t split = DSH_SPLIT_TRAIN;
+  int32_t pass = 0;
+  Meters* meters = nullptr;                         // null to discard the metrics
+  Outputs* outputs = nullptr;                       // null to discard the outputs
+  std::function<void(const at::Tensor&)> backward;  // empty outside training
+};
+
+class ModelRunner {
+ public:
+  ModelRunner(const Context& context, const Network& network);
+
+  BatchResult run(const Batch& batch, const ModelCall& call);
+
+ private:
+  using StepService = Service<dsh_step, ModelRunner>;
+
+  at::Tensor add_loss_term(dsh_tensor* sum);
+  void set_loss(dsh_tensor* sum, dsh_number weight);
+  void backward(dsh_tensor* sum);
+  void add_metric(const char* name, dsh_number sum, dsh_number weight) const;
+  void output_tensor(const char* name, dsh_tensor* rows) const;
+  void output_texts(const char* name, const char* const* texts) const;
+  void enter_unit(int32_t unit, dsh_tensor** tensors, uint64_t count) const;
+  void leave_unit(int32_t unit, dsh_tensor** tensors, uint64_t count) const;
+
+  const Context* context_;
+  const Network* network_;
+  at::ScalarType compute_type_;
+
+  const Batch* batch_ = nullptr;
+  const ModelCall* call_ = nullptr;
+  BatchResult result_;
+};
+
+}  // namespace dshost

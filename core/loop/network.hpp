@@ -1,0 +1,73 @@
+// The model's weights, as the model declared them and the strategy placed them.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <dshost/model.h>
+#include <dshost/strategy.h>
+
+#include <deque>
+#include <string>
+#include <vector>
+
+#include "core/loop/context.hpp"
+#include "core/loop/objectives.hpp"
+
+namespace dshost {
+
+struct Weight {
+  std::vector<std::string> names;  // several if it is tied
+  at::Tensor tensor;
+  std::vector<int64_t> shape;
+  dsh_weight info{};
+  size_t optimizer = 0;
+  int32_t pass = DSH_NO_PASS;
+  double rate_scale = 1;
+  int32_t layer = 0;
+  const dsh_slice* slice = nullptr;  // null if this rank has none of it
+
+  [[nodiscard]] const std::string& name() const { return names.front(); }
+  [[nodiscard]] bool is(uint32_t flag) const { return (info.flags & flag) != 0; }
+};
+
+class Network {
+ public:
+  // Offers dsh_weights, which is empty until `build`.
+  explicit Network(Context& context);
+
+  // Collective.
+  void build();
+
+  [[nodiscard]] const std::deque<Weight>& weights() const { return weights_; }
+  [[nodiscard]] const Objectives& objectives() const { return objectives_; }
+  [[nodiscard]] const dsh_model_traits& traits() const { return traits_; }
+  [[nodiscard]] const Interface<dsh_model>& model() const { return *model_; }
+  [[nodiscard]] const Interface<dsh_strategy>& strategy() const { return *strategy_; }
+
+  // Whether a rank without samples must still run the model.
+  [[nodiscard]] bool needs_fillers() const;
+
+  // Collective. The whole tensor.
+  [[nodiscard]] at::Tensor read(size_t index) const;
+  // Collective. Tells the strategy that this rank's slice of the weight was written to.
+  void announce_written(size_t index) const;
+
+ private:
+  using WeightsService = Service<dsh_weights, Network>;
+
+  static dsh_weights make_weights_table();
+  [[nodiscard]] const Weight& at(uint64_t index) const;
+  void read_weight(uint64_t index, dsh_tensor** tensor) const;
+  void write_weight(uint64_t index, dsh_tensor* tensor) const;
+  void read_gradient(uint64_t index, dsh_tensor** tensor) const;
+  void view(dsh_tensor* tensor, DLManagedTensor** view) const;
+
+  Context* context_;
+  Objectives objectives_;
+  WeightsService service_;
+  std::optional<Interface<dsh_model>> model_;
+  std::optional<Interface<dsh_strategy>> strategy_;
+  dsh_model_traits traits_{.size = DSH_MODEL_TRAITS_SIZE};
+  std::deque<Weight> weights_;
+};
+
+}  // namespace dshost

@@ -1,0 +1,137 @@
+#include "core/loop/optimizer.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <dshost/sdk/tensor.hpp>
+#include <map>
+#include <tuple>
+
+#include "core/loop/tensors.hpp"
+
+namespace dshost {
+
+Optimizer::Optimizer(Context& context, const Network& network, size_t index)
+    : context_(&context),
+      identity_(&network.objectives().optimizers.at(index)),
+      schedule_scope_(identity_->scope("sched")),
+      rule_(require_interface<dsh_optimizer>(context.plugins.of_scope(identity_->scope("optim")),
+                                             DSH_OPTIMIZER)),
+      schedule_(
+          require_interface<dsh_schedule>(context.plugins.of_scope(schedule_scope_), DSH_SCHEDULE)),
+      base_rate_(context.settings.get<double>(identity_->scope("optim") + ".lr")),
+      by_epoch_(context.settings.get<std::string>(schedule_scope_ + ".interval") == "epoch") {
+  while (const char* name = rule_.ask(&dsh_optimizer::slot_name, slot_names_.size())) {
+    slot_names_.emplace_back(name);
+  }
+
+  const auto decay = context.settings.get<double>(identity_->scope("optim") + ".layer-decay");
+  const int32_t top = std::ranges::max_element(network.weights(), {}, &Weight::layer)->layer;
+  if (decay != 1 && top == 0) {
+    throw UsageError("--optim.layer-decay needs a model that numbers its layers");
+  }
+  for (const Weight& weight : network.weights()) {
+    if (weight.optimizer != index || weight.pass == DSH_NO_PASS || weight.slice == nullptr)
+      continue;
+    Member member{&weight, weight.rate_scale * std::pow(decay, top - weight.layer)};
+    const at::Tensor values = borrow(weight.slice->values);
+    std::generate_n(std::back_inserter(member.slots), slot_names_.size(),
+                    [&] { return values.new_zeros(values.sizes()); });
+    members_.push_back(std::move(member));
+  }
+}
+
+void Optimizer::plan(int64_t steps, int64_t epochs) {
+  int64_t& total = context_->state.schedules[schedule_scope_].total;
+  if (total == 0) total = by_epoch_ ? epochs : steps;
+  total = context_->settings.find<int64_t>(schedule_scope_ + ".total").value_or(total);
+}
+
+double Optimizer::current_rate() const {
+  const ScheduleState& state = context_->state.schedules.at(schedule_scope_);
+  const dsh_schedule_point point{.size = DSH_SCHEDULE_POINT_SIZE,
+                                 .base_rate = base_rate_,
+                                 .done = by_epoch_ ? context_->state.epoch : state.updates,
+                                 .total = state.total};
+  double rate = 0;
+  schedule_.call(&dsh_schedule::rate, &point, &rate);
+  if (!std::isfinite(rate) || rate < 0) {
+    throw std::runtime_error(
+        c10::str("the schedule '", schedule_.instance().name, "' gave the rate ", rate));
+  }
+  return rate;
+}
+
+double Optimizer::update() {
+  const double rate = current_rate();
+  std::map<std::tuple<double, bool, int64_t>, std::vector<const Member*>> groups;
+  for (Member& member : members_) {
+    if (member.weight->slice->gradient == nullptr) continue;
+    ++member.updates;
+    groups[{member.rate_scale, member.weight->is(DSH_WEIGHT_NO_DECAY), member.updates}].push_back(
+        &member);
+  }
+  for (const auto& [key, members] : groups) update_alike(members, rate);
+  ++context_->state.schedules.at(schedule_scope_).updates;
+  return rate;
+}
+
+void Optimizer::update_alike(const std::vector<const Member*>& members, double rate) const {
+  const size_t count = members.size();
+  std::vector<dsh_tensor*> handles((2 + slot_names_.size()) * count);
+  for (size_t i = 0; i < count; ++i) {
+    handles[i] = members[i]->weight->slice->values;
+    handles[count + i] = members[i]->weight->slice->gradient;
+    for (size_t slot = 0; slot < slot_names_.size(); ++slot) {
+      handles[(2 + slot) * count + i] = lend(members[i]->slots[slot]);
+    }
+  }
+  const Member& first = *members.front();
+  const dsh_update update{.size = DSH_UPDATE_SIZE,
+                          .decay = first.weight->is(DSH_WEIGHT_NO_DECAY) ? 0 : 1,
+                          .number = first.updates,
+                          .rate = rate * first.rate_scale,
+                          .count = count,
+                          .values = handles.data(),
+                          .gradients = handles.data() + count,
+                          .slots = handles.data() + 2 * count};
+  rule_.call(&dsh_optimizer::update, &update);
+}
+
+void Optimizer::save(std::vector<store::Piece>& pieces) const {
+  for (const Member& member : members_) {
+    const Weight& weight = *member.weight;
+    if (weight.slice->saved_here == 0) continue;
+    for (size_t slot = 0; slot < slot_names_.size(); ++slot) {
+      pieces.push_back(piece_of(weight.name() + "/" + slot_names_[slot],
+                                snapshot_of(member.slots[slot]), weight.shape,
+                                weight.slice->offset));
+    }
+    if (weight.slice->offset != 0) continue;
+    pieces.push_back(piece_of(weight.name() + "/step", scalar_of(member.updates)));
+  }
+}
+
+void Optimizer::load(const store::TensorSet& source) {
+  size_t without_state = 0;
+  for (Member& member : members_) {
+    const std::string stem = member.weight->name() + "/";
+    const auto is_saved = [&](const std::string& slot) {
+      return source.tensors().contains(stem + slot);
+    };
+    // Only --allow-changes leads here: another optimizer, or a weight that was frozen.
+    if (!is_saved("step") || !std::ranges::all_of(slot_names_, is_saved)) {
+      ++without_state;
+      continue;
+    }
+    member.updates = read_tensor(source, stem + "step").item<int64_t>();
+    for (size_t slot = 0; slot < slot_names_.size(); ++slot) {
+      read_into(source, stem + slot_names_[slot], member.weight->slice->offset, member.slots[slot]);
+    }
+  }
+  if (without_state > 0) {
+    context_->warn_once(c10::str("the checkpoint has no '", rule_.instance().name, "' state for ",
+                                 without_state, " parameters; theirs starts afresh"));
+  }
+}
+
+}  // namespace dshost

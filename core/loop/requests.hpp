@@ -1,0 +1,66 @@
+// What has been asked of the loop, and whether all ranks know of it yet.
+#pragma once
+
+#include <dshost/run.h>
+
+#include <atomic>
+#include <cstdint>
+#include <optional>
+
+namespace dshost {
+
+inline constexpr uint32_t kSaveRequests =
+    DSH_REQUEST_SAVE | DSH_REQUEST_SAVE_BEST | DSH_REQUEST_SAVE_FINAL;
+
+class Requests {
+ public:
+  // DSH_REQUEST_WEIGHTS_ONLY must yield to other requests, so it is kept as its opposite, which can
+  // be joined with `or` like every other bit.
+  static constexpr uint32_t kWhole = 1U << 7U;
+  static constexpr uint32_t kWholeFinal = 1U << 8U;
+  static constexpr int kBits = 9;
+
+  void add(uint32_t requests, int32_t from) {
+    uint32_t bits = requests & (DSH_REQUEST_WEIGHTS_ONLY - 1U);
+    if ((requests & DSH_REQUEST_WEIGHTS_ONLY) == 0) {
+      if ((bits & (DSH_REQUEST_SAVE | DSH_REQUEST_SAVE_BEST)) != 0) bits |= kWhole;
+      if ((bits & DSH_REQUEST_SAVE_FINAL) != 0) bits |= kWholeFinal;
+    }
+    if (from == DSH_FROM_ALL_RANKS) {
+      agree(bits);
+    } else {
+      propose(bits);
+    }
+  }
+
+  // This rank's requests that the others have not heard of.
+  void propose(uint32_t bits) { proposed_ |= bits; }
+  [[nodiscard]] uint32_t proposed() const { return proposed_; }
+  uint32_t take_proposed() { return proposed_.exchange(0); }
+
+  void agree(uint32_t bits) { agreed_ |= bits; }
+  [[nodiscard]] uint32_t agreed() const { return agreed_; }
+  [[nodiscard]] bool is_agreed(uint32_t bits) const { return (agreed_ & bits) != 0; }
+
+  uint32_t take(uint32_t bits) {
+    const uint32_t taken = agreed_ & bits;
+    agreed_ &= ~bits;
+    return taken;
+  }
+
+  // The reasons for a checkpoint at this boundary, if one is due.
+  std::optional<uint32_t> take_save(bool finishing, bool suspending) {
+    uint32_t bits = take(DSH_REQUEST_SAVE | DSH_REQUEST_SAVE_BEST | kWhole);
+    if (finishing) bits |= take(DSH_REQUEST_SAVE_FINAL | kWholeFinal);
+    if (suspending) return (bits & kSaveRequests) | DSH_REQUEST_SUSPEND;
+    if ((bits & kSaveRequests) == 0) return std::nullopt;
+    const bool whole = (bits & (kWhole | kWholeFinal)) != 0;
+    return (bits & kSaveRequests) | (whole ? 0 : DSH_REQUEST_WEIGHTS_ONLY);
+  }
+
+ private:
+  std::atomic<uint32_t> proposed_{0};
+  uint32_t agreed_ = 0;
+};
+
+}  // namespace dshost

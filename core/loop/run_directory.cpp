@@ -1,0 +1,164 @@
+#include "core/loop/run_directory.hpp"
+
+#include <array>
+#include <fstream>
+#include <random>
+#include <sstream>
+
+#include "core/job.hpp"
+#include "core/store/durable_file.hpp"
+
+namespace dshost {
+namespace {
+
+namespace fs = std::filesystem;
+using nlohmann::json;
+
+constexpr const char* kConfigFile = "config.json";
+constexpr const char* kSummaryFile = "summary.json";
+constexpr const char* kHistoryFile = "metrics.jsonl";
+constexpr const char* kCheckpoints = "checkpoints";
+// Nothing else is ever moved: the directory may hold the user's own files.
+constexpr std::array kRunFiles{kSummaryFile, kCheckpoints, kModelFile, kHistoryFile, kConfigFile};
+
+std::string read_text(const fs::path& path) {
+  std::ostringstream text;
+  text << std::ifstream(path).rdbuf();
+  return text.str();
+}
+
+bool has_content(const fs::path& path) { return fs::exists(path) && !fs::is_empty(path); }
+
+std::string make_run_id() {
+  std::random_device entropy;
+  std::ostringstream id;
+  id << std::hex << entropy() << entropy() << entropy() << entropy();
+  return id.str();
+}
+
+fs::path unused_path(const fs::path& folder, const std::string& stem) {
+  fs::create_directories(folder);
+  for (int number = 1;; ++number) {
+    fs::path path = folder / (stem + "-" + std::to_string(number));
+    if (!fs::exists(path)) return path;
+  }
+}
+
+}  // namespace
+
+RunDirectory::RunDirectory(const Context& context)
+    : context_(&context), path_(context.job.run_dir), store_(path_ / kCheckpoints) {}
+
+std::optional<json> RunDirectory::finished_summary() const {
+  json summary = json::parse(read_text(path_ / kSummaryFile), nullptr, /*allow_exceptions=*/false);
+  if (!summary.contains("conditions") || summary["status"] != "finished") return std::nullopt;
+  return summary;
+}
+
+std::optional<store::Checkpoint> RunDirectory::find_checkpoint() const {
+  const auto resume = context_->settings.get<std::string>("resume");
+  if (resume == "never") return std::nullopt;
+  if (resume == "auto") {
+    return store_.newest_resumable([&](const std::string& text) { context_->host.warn(text); });
+  }
+
+  fs::path path =
+      resume == "best" || resume == "last" ? path_ / kCheckpoints / resume : fs::path(resume);
+  if (fs::exists(path / kCheckpoints)) path /= fs::path(kCheckpoints) / "last";
+  if (!fs::is_directory(path)) {
+    throw UsageError("--resume: there is no checkpoint at " + path.string() +
+                     (fs::exists(path) ? "; for a file of weights, use --init-from" : ""));
+  }
+  store::Checkpoint checkpoint(path);
+  checkpoint.verify();
+  return checkpoint;
+}
+
+bool RunDirectory::holds(const store::Checkpoint& checkpoint) const {
+  std::error_code missing;
+  return fs::equivalent(checkpoint.path(), store_.path_of(checkpoint.info().step), missing);
+}
+
+bool RunDirectory::is_unused() const {
+  return std::ranges::none_of(kRunFiles,
+                              [&](const char* name) { return has_content(path_ / name); });
+}
+
+// The same command, dead before its first checkpoint: starting again makes all of it anew.
+bool RunDirectory::holds_only_an_earlier_attempt() const {
+  return !has_content(path_ / kCheckpoints) && !fs::exists(path_ / kModelFile) &&
+         read_text(path_ / kConfigFile) == settings_text();
+}
+
+std::string RunDirectory::claim_for_training(const store::Checkpoint* checkpoint) const {
+  if (checkpoint != nullptr && holds(*checkpoint)) {
+    set_aside_future(checkpoint->info().step);
+  } else if (!is_unused() && !holds_only_an_earlier_attempt()) {
+    set_aside_run();
+  }
+  std::string run_id = read_text(path_ / kRunIdFile);
+  if (run_id.empty()) store::replace_file(path_ / kRunIdFile, run_id = make_run_id());
+  begin();
+  return run_id;
+}
+
+void RunDirectory::claim_for_evaluation() const {
+  // Without a run id these may be anybody's files, such as those of a Hugging Face model.
+  const fs::path config = context_->job.output_dir / kConfigFile;
+  if (fs::exists(config) && !json::parse(read_text(config), nullptr, false).contains("run-dir")) {
+    throw UsageError(config.string() + " is not dshost's and would be lost; use another --run-dir");
+  }
+  begin();
+}
+
+void RunDirectory::begin() const {
+  fs::remove(context_->job.output_dir / kSummaryFile);
+  store::replace_file(context_->job.output_dir / kConfigFile, settings_text());
+  context_->status.began = true;
+}
+
+void RunDirectory::set_aside_run() const {
+  const fs::path target = unused_path(path_ / "set-aside", "run");
+  fs::create_directory(target);
+  for (const char* name : kRunFiles) {
+    if (fs::exists(path_ / name)) fs::rename(path_ / name, target / name);
+  }
+  if (fs::exists(path_ / kRunIdFile)) fs::rename(path_ / kRunIdFile, target / kRunIdFile);
+  context_->host.warn("moved the earlier run in this directory to " + target.string());
+}
+
+// A run that goes back writes another future. The one that it had is kept.
+void RunDirectory::set_aside_future(int64_t step) const {
+  const std::vector<fs::path> moved = store_.set_aside_after(step);
+  const auto summary = finished_summary();
+  const bool had_finished_later = summary && summary->at("step") > step;
+  if (moved.empty() && !had_finished_later) return;
+
+  const fs::path target = unused_path(path_ / "set-aside", "after-step-" + std::to_string(step));
+  fs::create_directory(target);
+  for (const char* name : {kHistoryFile, kConfigFile, kSummaryFile}) {
+    if (fs::exists(path_ / name)) fs::copy_file(path_ / name, target / name);
+  }
+  if (had_finished_later) fs::rename(path_ / kModelFile, target / kModelFile);
+  context_->host.warn("going back to step " + std::to_string(step) + "; what came after it is in " +
+                      target.string() +
+                      (moved.empty() ? "" : " and " + moved.front().parent_path().string()));
+}
+
+std::string RunDirectory::settings_text() const {
+  const dsh_host& host = context_->host.table();
+  return host.settings_json(&host);
+}
+
+void RunDirectory::write_summary(const char* status, json summary) const {
+  const LoopState& state = context_->state;
+  summary["status"] = status;
+  summary["step"] = state.step;
+  summary["epoch"] = state.epoch;
+  summary["samples"] = state.samples;
+  summary["metrics"] = state.last_metrics;
+  store::replace_file(context_->job.output_dir / kSummaryFile,
+                      summary.dump(2, ' ', false, json::error_handler_t::replace) + "\n");
+}
+
+}  // namespace dshost

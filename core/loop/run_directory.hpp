@@ -1,0 +1,51 @@
+// What a run directory already holds, and the files in it that the core writes. Rank 0 only.
+#pragma once
+
+#include <filesystem>
+#include <nlohmann/json.hpp>
+#include <optional>
+#include <string>
+
+#include "core/loop/context.hpp"
+#include "core/store/checkpoint_store.hpp"
+
+namespace dshost {
+
+inline constexpr const char* kModelFile = "model.safetensors";
+
+class RunDirectory {
+ public:
+  explicit RunDirectory(const Context& context);
+
+  // The summary of the training run here, if that has finished.
+  [[nodiscard]] std::optional<nlohmann::json> finished_summary() const;
+
+  // The verified checkpoint that --resume names, or for `auto` the newest that will do.
+  [[nodiscard]] std::optional<store::Checkpoint> find_checkpoint() const;
+
+  // Whether this is one of the checkpoints here, so that resuming from it continues this run.
+  [[nodiscard]] bool holds(const store::Checkpoint& checkpoint) const;
+
+  [[nodiscard]] bool is_unused() const;
+
+  // Makes the directory that of a run which starts afresh or from `checkpoint`, and returns the
+  // run's id. Whatever that would overwrite moves to set-aside/.
+  [[nodiscard]] std::string claim_for_training(const store::Checkpoint* checkpoint) const;
+  void claim_for_evaluation() const;
+
+  // Adds the progress and the latest metrics to `summary`.
+  void write_summary(const char* status, nlohmann::json summary) const;
+
+ private:
+  [[nodiscard]] std::string settings_text() const;
+  [[nodiscard]] bool holds_only_an_earlier_attempt() const;
+  void set_aside_run() const;
+  void set_aside_future(int64_t step) const;
+  void begin() const;
+
+  const Context* context_;
+  std::filesystem::path path_;
+  store::CheckpointStore store_;
+};
+
+}  // namespace dshost

@@ -1,0 +1,166 @@
+#include "core/loop/weight_files.hpp"
+
+#include <xxhash.h>
+
+#include <dshost/sdk/tensor.hpp>
+#include <iomanip>
+#include <set>
+#include <sstream>
+
+#include "core/loop/tensors.hpp"
+
+namespace dshost {
+namespace {
+
+std::string first_part(const std::string& name) { return name.substr(0, name.find('.') + 1); }
+
+// Hugging Face saves a model with or without its head's prefix ("transformer."), and wrappers add
+// their own ("model.", "module."). When no name matches as it is, one such prefix is bridged.
+class NameBridge {
+ public:
+  NameBridge(const Network& network, const store::TensorSet& source) : source_(&source) {
+    if (matches(network) > 0) return;
+    std::set<std::pair<std::string, std::string>> candidates;
+    for (const Weight& weight : network.weights())
+      candidates.emplace(first_part(weight.name()), "");
+    for (const auto& [name, info] : source.tensors()) candidates.emplace("", first_part(name));
+
+    // Most weights must agree, or a stray "weight" and "bias" would pass for some layer's.
+    size_t most = network.weights().size() / 2;
+    std::pair<std::string, std::string> best;
+    for (const auto& candidate : candidates) {
+      std::tie(ours_, theirs_) = candidate;
+      if (matches(network) <= most) continue;
+      most = matches(network);
+      best = candidate;
+    }
+    std::tie(ours_, theirs_) = best;
+  }
+
+  // The source's names for a weight.
+  [[nodiscard]] std::vector<std::string> find(const Weight& weight) const {
+    std::vector<std::string> found;
+    for (const std::string& name : weight.names) {
+      std::string theirs = name.starts_with(ours_) ? theirs_ + name.substr(ours_.size()) : name;
+      if (source_->tensors().contains(theirs)) found.push_back(std::move(theirs));
+    }
+    return found;
+  }
+
+  [[nodiscard]] std::string description() const {
+    if (!ours_.empty()) return " with '" + ours_ + "' put before its names";
+    return theirs_.empty() ? "" : " without the '" + theirs_ + "' before its names";
+  }
+
+ private:
+  [[nodiscard]] size_t matches(const Network& network) const {
+    return std::ranges::count_if(network.weights(),
+                                 [&](const Weight& weight) { return !find(weight).empty(); });
+  }
+
+  const store::TensorSet* source_;
+  std::string ours_;
+  std::string theirs_;
+};
+
+template <class Names>
+std::string listing(const char* heading, const Names& names) {
+  constexpr size_t kMostShown = 12;
+  if (names.empty()) return "";
+  std::string text = c10::str("\n  ", heading, " (", names.size(), "):");
+  size_t shown = 0;
+  for (const std::string& name : names) {
+    if (shown++ == kMostShown) return text + ", ...";
+    text += (shown == 1 ? " " : ", ") + name;
+  }
+  return text;
+}
+
+}  // namespace
+
+void load_weights(const Context& context, const Network& network, const store::TensorSet& source,
+                  const std::string& origin, bool partial) {
+  const NameBridge bridge(network, source);
+  std::vector<std::string> missing;
+  std::vector<std::string> misshapen;
+  std::set<std::string> extra;
+  for (const auto& [name, info] : source.tensors()) extra.insert(name);
+
+  std::map<size_t, std::string> fitting;
+  for (size_t index = 0; index < network.weights().size(); ++index) {
+    const Weight& weight = network.weights()[index];
+    const std::vector<std::string> names = bridge.find(weight);
+    for (const std::string& name : names) extra.erase(name);
+    if (names.empty()) {
+      missing.push_back(weight.name());
+    } else if (const auto& shape = source.tensors().at(names.front()).shape;
+               shape != weight.shape) {
+      misshapen.push_back(c10::str(weight.name(), " is ", at::IntArrayRef(shape), " there and ",
+                                   at::IntArrayRef(weight.shape), " here"));
+    } else {
+      fitting[index] = names.front();
+    }
+  }
+
+  const std::string faults = listing("missing", missing) + listing("misshapen", misshapen);
+  const std::string report = faults + listing("extra, and ignored", extra);
+  if (!faults.empty() && (!partial || fitting.empty())) {
+    throw UsageError(
+        origin + " does not fit this model:" + report +
+        "\nCheck the --model.* options; --init-from with --init-partial takes what fits.");
+  }
+  if (!report.empty()) context.warn_once(origin + " differs from this model:" + report);
+  context.host.debug("reading " + origin + bridge.description());
+
+  for (const auto& [index, name] : fitting) {
+    const dsh_slice* slice = network.weights()[index].slice;
+    if (slice != nullptr) read_into(source, name, slice->offset, borrow(slice->values));
+    network.announce_written(index);
+  }
+}
+
+void load_initial_weights(Context& context, const Network& network) {
+  const auto path = context.settings.find<std::string>("init-from");
+  if (!path) return;
+  context.events.enter(Activity::kRestoring);
+  load_weights(context, network, store::open_weights(*path), *path,
+               context.settings.get<bool>("init-partial"));
+  context.host.info("weights from " + *path);
+}
+
+void export_weights(const Context& context, const Network& network,
+                    const std::filesystem::path& path) {
+  std::vector<store::Piece> pieces;
+  for (size_t index = 0; index < network.weights().size(); ++index) {
+    const Weight& weight = network.weights()[index];
+    // A tied weight goes under each of its names, as a strict load_state_dict demands.
+    for (const std::string& name : weight.names) {
+      pieces.push_back({.name = name,
+                        .dtype = dtype_name(weight.tensor.scalar_type()),
+                        .shape = weight.shape,
+                        .elements = weight.info.elements,
+                        .fetch = [&, index] { return shared_bytes_of(network.read(index)); }});
+    }
+  }
+  if (context.leads()) {
+    store::replace_with_tensors(path, std::move(pieces));
+  } else {
+    store::sort_for_writing(pieces);
+    for (const store::Piece& piece : pieces) piece.fetch();
+  }
+}
+
+std::string hash_weights(const Network& network) {
+  XXH64_hash_t hash = 0;
+  for (size_t index = 0; index < network.weights().size(); ++index) {
+    const std::string& name = network.weights()[index].name();
+    const store::Bytes bytes = shared_bytes_of(network.read(index));
+    hash = XXH3_64bits_withSeed(name.data(), name.size(), hash);
+    hash = XXH3_64bits_withSeed(bytes.view.data(), bytes.view.size(), hash);
+  }
+  std::ostringstream text;
+  text << std::hex << std::setw(16) << std::setfill('0') << hash;
+  return text.str();
+}
+
+}  // namespace dshost

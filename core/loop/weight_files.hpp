@@ -1,0 +1,27 @@
+// The model's weights to and from safetensors. All of these are collective.
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+#include "core/loop/network.hpp"
+#include "core/store/tensor_set.hpp"
+
+namespace dshost {
+
+// `origin` names the source in messages. Weights that it lacks, or has in another shape, are an
+// error unless `partial`; those that only it has earn a warning.
+void load_weights(const Context& context, const Network& network, const store::TensorSet& source,
+                  const std::string& origin, bool partial);
+
+// Applies --init-from, if it is set.
+void load_initial_weights(Context& context, const Network& network);
+
+// Rank 0 writes them, holding one whole tensor at a time.
+void export_weights(const Context& context, const Network& network,
+                    const std::filesystem::path& path);
+
+// Of names and bytes, whatever the strategy.
+std::string hash_weights(const Network& network);
+
+}  // namespace dshost

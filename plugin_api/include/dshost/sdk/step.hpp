@@ -1,0 +1,117 @@
+// One batch on its way through a model: its tensors in, and loss, metrics and outputs out.
+#pragma once
+
+#include <dshost/model.h>
+
+#include <dshost/sdk/data.hpp>
+#include <dshost/sdk/tensor.hpp>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace dshost {
+
+// A plain number or a one-element tensor. A tensor stays on its device until it is needed.
+class Number {
+ public:
+  Number(at::Tensor tensor) : tensor_(std::move(tensor)) {}
+  template <class T>
+    requires std::is_arithmetic_v<T>
+  Number(T value) : value_(static_cast<double>(value)) {}
+
+  [[nodiscard]] dsh_number lent() const { return {.tensor = lend(tensor_), .value = value_}; }
+
+  [[nodiscard]] at::Tensor times(const at::Tensor& factor) const {
+    return tensor_.defined() ? factor.mul(tensor_) : factor.mul(value_);
+  }
+
+ private:
+  at::Tensor tensor_;
+  double value_ = 0;
+};
+
+// A module that a strategy may shard and gather as one. Builder::unit makes it; Step::run runs it.
+template <class Module>
+struct Unit {
+  int32_t id;
+  Module module;
+};
+
+class Step {
+ public:
+  Step(Host host, const dsh_step& table) : host_(host), table_(&table) {}
+
+  [[nodiscard]] Split split() const { return static_cast<Split>(table_->split); }
+  [[nodiscard]] bool training() const { return split() == Split::kTrain; }
+  [[nodiscard]] int32_t pass() const { return table_->pass; }
+  [[nodiscard]] bool filler() const { return table_->filler != 0; }
+  [[nodiscard]] int64_t size() const { return static_cast<int64_t>(table_->sample_count); }
+  [[nodiscard]] std::span<const int64_t> keys() const {
+    return {table_->keys, table_->sample_count};
+  }
+
+  [[nodiscard]] at::Tensor operator[](std::string_view name) const {
+    for (uint64_t i = 0; i < table_->tensor_count; ++i) {
+      if (name == table_->tensor_names[i]) return borrow(table_->tensors[i]);
+    }
+    std::string message = "the batch has no tensor '" + std::string(name) + "'; it has:";
+    for (uint64_t i = 0; i < table_->tensor_count; ++i) {
+      message += std::string(" ") + table_->tensor_names[i];
+    }
+    throw std::runtime_error(message);
+  }
+
+  // The loss, summed over `weight` samples or tokens.
+  void loss(const at::Tensor& sum, const Number& weight) const {
+    host_.check(table_->set_loss(table_, lend(sum), weight.lent()));
+  }
+
+  // The same from a mean over `count` samples or tokens.
+  void mean_loss(const at::Tensor& mean, const Number& count) const {
+    loss(count.times(mean.to(at::kFloat)), count);
+  }
+
+  // A further term of the loss sum, whose backward pass runs now.
+  void backward(const at::Tensor& sum) const { host_.check(table_->backward(table_, lend(sum))); }
+
+  void metric(const char* name, const Number& sum, const Number& weight) const {
+    host_.check(table_->add_metric(table_, name, sum.lent(), weight.lent()));
+  }
+
+  void output(const char* name, const at::Tensor& rows) const {
+    host_.check(table_->output_tensor(table_, name, lend(rows)));
+  }
+
+  void output(const char* name, const std::vector<std::string>& texts) const {
+    if (texts.size() != table_->sample_count) {
+      throw std::runtime_error(std::string("output '") + name + "' needs one text a sample");
+    }
+    std::vector<const char*> pointers;
+    pointers.reserve(texts.size());
+    for (const std::string& text : texts) pointers.push_back(text.c_str());
+    host_.check(table_->output_texts(table_, name, pointers.data()));
+  }
+
+  // Calls the unit's forward, with `rest` after the input.
+  template <class Module, class... Rest>
+  at::Tensor run(Unit<Module>& unit, at::Tensor input, Rest&&... rest) const {
+    input = cross(table_->enter_unit, unit.id, std::move(input));
+    return cross(table_->leave_unit, unit.id,
+                 unit.module->forward(input, std::forward<Rest>(rest)...));
+  }
+
+ private:
+  at::Tensor cross(decltype(dsh_step::enter_unit) seam, int32_t unit, at::Tensor tensor) const {
+    dsh_tensor* handle = hand_over(std::move(tensor));
+    dsh_error* error = seam(table_, unit, &handle, 1);
+    tensor = adopt(handle);
+    host_.check(error);
+    return tensor;
+  }
+
+  Host host_;
+  const dsh_step* table_;
+};
+
+}  // namespace dshost

@@ -1,0 +1,125 @@
+// The base of a strategy that keeps the whole model on every rank. As it stands it trains one rank;
+// override `start` and `reduce` to join several. To shard, fill in dsh_strategy directly.
+#pragma once
+
+#include <dshost/strategy.h>
+
+#include <cmath>
+#include <deque>
+#include <dshost/sdk/plugin.hpp>
+#include <dshost/sdk/tensor.hpp>
+#include <string>
+#include <vector>
+
+namespace dshost {
+
+class ReplicatedStrategy : public Plugin {
+ public:
+  using Plugin::Plugin;
+
+  const void* find_interface(std::string_view id) override {
+    static constexpr dsh_strategy kTable{
+        .size = DSH_STRATEGY_SIZE,
+        .add_unit = forward<&ReplicatedStrategy::add_unit>,
+        .start = forward<&ReplicatedStrategy::make_slices>,
+        .backward = forward<&ReplicatedStrategy::run_backward>,
+        .reduce = forward<&ReplicatedStrategy::publish_gradients>,
+        .gradient_norm = forward<&ReplicatedStrategy::gradient_norm>,
+        .end_pass = forward<&ReplicatedStrategy::drop_gradients>};
+    return id == DSH_STRATEGY ? &kTable : Plugin::find_interface(id);
+  }
+
+ protected:
+  struct Weight {
+    at::Tensor tensor;  // the model's own, on the device
+    int32_t pass;       // or DSH_NO_PASS
+    int32_t unit;
+    bool is_buffer;
+  };
+
+  // The model is built. This may still move the weights' data.
+  virtual void start() {}
+  // Called just before the backward pass; see dsh_backward::last.
+  virtual void before_backward(int32_t /*pass*/, bool /*last*/) {}
+  // Leaves the sum over ranks in each weight's grad(), undefined if no rank used it, and in
+  // `tally`.
+  virtual void reduce(int32_t /*pass*/, const at::Tensor& /*tally*/) {}
+  virtual void after_update(int32_t /*pass*/) {}
+
+  [[nodiscard]] const std::vector<Weight>& weights() const { return weights_; }
+
+ private:
+  void add_unit(const dsh_unit* unit) {
+    const at::Device device(run().device);
+    for (uint64_t i = 0; i < unit->count; ++i) {
+      const at::Tensor tensor = borrow(unit->tensors[i]);
+      tensor.set_data(tensor.detach().to(device).contiguous());
+      const bool is_buffer = (unit->weights[i]->flags & DSH_WEIGHT_BUFFER) != 0;
+      weights_.push_back({tensor, unit->passes[i], unit->id, is_buffer});
+    }
+  }
+
+  void make_slices(const dsh_slice* const** slices, uint64_t* count) {
+    start();
+    for (const Weight& weight : weights_) {
+      values_.push_back(weight.tensor.variable_data());
+      slices_.push_back({.size = DSH_SLICE_SIZE,
+                         .saved_here = run().rank == 0 ? 1 : 0,
+                         .weight = slices_.size(),
+                         .values = lend(values_.back())});
+      slice_pointers_.push_back(&slices_.back());
+    }
+    *slices = slice_pointers_.data();
+    *count = slice_pointers_.size();
+  }
+
+  void run_backward(const dsh_backward* backward) {
+    before_backward(backward->pass, backward->last != 0);
+    borrow(backward->loss).backward(borrow(backward->seed));
+  }
+
+  void publish_gradients(int32_t pass, dsh_tensor* tally) {
+    reduce(pass, borrow(tally));
+    for (size_t i = 0; i < weights_.size(); ++i) {
+      if (weights_[i].pass != pass) continue;
+      at::Tensor& gradient = weights_[i].tensor.mutable_grad();
+      if (gradient.defined() && gradient.is_sparse()) gradient = gradient.to_dense();
+      if (gradient.defined() && !gradient.is_contiguous()) gradient = gradient.contiguous();
+      slices_[i].gradient = lend(gradient);
+    }
+  }
+
+  void gradient_norm(int32_t /*pass*/, double* norm) {
+    // On the CPU, dot is several times as fast as norm. On a GPU, it is read once, at the end.
+    double squares = 0;
+    at::Tensor device_squares;
+    for (const dsh_slice& slice : slices_) {
+      if (slice.gradient == nullptr) continue;
+      const at::Tensor flat = borrow(slice.gradient).view(-1);
+      const at::Tensor part = flat.dot(flat);
+      if (part.is_cpu()) {
+        squares += *part.const_data_ptr<float>();
+      } else {
+        device_squares = device_squares.defined() ? device_squares.add_(part) : part;
+      }
+    }
+    *norm = std::sqrt(device_squares.defined() ? device_squares.item<double>() : squares);
+  }
+
+  // Without a gradient to add to, autograd keeps the one that it computed: no zeroing, no sum.
+  void drop_gradients(int32_t pass, int32_t updated) {
+    for (size_t i = 0; i < weights_.size(); ++i) {
+      if (weights_[i].pass != pass) continue;
+      slices_[i].gradient = nullptr;
+      weights_[i].tensor.mutable_grad().reset();
+    }
+    if (updated != 0) after_update(pass);
+  }
+
+  std::vector<Weight> weights_;
+  std::vector<at::Tensor> values_;
+  std::deque<dsh_slice> slices_;
+  std::vector<const dsh_slice*> slice_pointers_;
+};
+
+}  // namespace dshost

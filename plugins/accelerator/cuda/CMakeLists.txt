@@ -1,0 +1,20 @@
+option(DSHOST_CUDA "Build the cuda plugin if LibTorch has CUDA" ON)
+if(NOT DSHOST_CUDA OR NOT TARGET LibTorch::cuda)
+  message(STATUS "Building without the cuda plugin")
+  return()
+endif()
+
+# Headers are enough, since nothing here is device code. A wheel's lie beside the torch folder.
+set(wheels ${LibTorch_INCLUDE_DIR}/../../nvidia)
+set(toolkits ${CUDAToolkit_ROOT}/include $ENV{CUDA_HOME}/include /usr/local/cuda/include)
+find_path(DSHOST_CUDA_INCLUDE_DIR crt/host_config.h HINTS ${wheels}/cu13/include PATHS ${toolkits})
+find_path(DSHOST_NCCL_INCLUDE_DIR nccl.h HINTS ${wheels}/nccl/include PATHS ${toolkits})
+if(NOT DSHOST_CUDA_INCLUDE_DIR OR NOT DSHOST_NCCL_INCLUDE_DIR)
+  message(FATAL_ERROR
+    "The cuda plugin needs CUDA's and NCCL's headers: set CUDAToolkit_ROOT, or -DDSHOST_CUDA=OFF.")
+endif()
+
+dshost_add_plugin(cuda LIBTORCH SOURCES cuda.cpp LIBRARIES LibTorch::cuda)
+target_compile_definitions(cuda_plugin PRIVATE USE_C10D_NCCL)
+target_include_directories(cuda_plugin SYSTEM PRIVATE
+  ${DSHOST_NCCL_INCLUDE_DIR} ${DSHOST_CUDA_INCLUDE_DIR} ${DSHOST_CUDA_INCLUDE_DIR}/cccl)

@@ -1,0 +1,56 @@
+// NVIDIA GPUs: one a rank, with NCCL between them.
+#include <ATen/Context.h>
+#include <ATen/cuda/CUDAContextLight.h>
+#include <c10/cuda/CUDAFunctions.h>
+
+#include <cstdlib>
+#include <dshost/sdk/accelerator.hpp>
+#include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
+
+namespace {
+
+class Cuda : public dshost::Accelerator {
+ public:
+  explicit Cuda(dshost::Host host)
+      : Accelerator(host), device_(at::kCUDA, static_cast<c10::DeviceIndex>(run().local_rank)) {
+    const int visible = c10::cuda::device_count_ensure_non_zero();
+    if (run().local_rank >= visible) {
+      throw dshost::UsageError("this node has " + std::to_string(run().local_size) + " ranks but " +
+                               std::to_string(visible) +
+                               " visible GPUs; see --devices and CUDA_VISIBLE_DEVICES");
+    }
+    at::globalContext().lazyInitDevice(at::kCUDA);
+    c10::cuda::set_device(device_.index());
+
+    const bool tf32 = host.option<bool>("tf32");
+    at::globalContext().setAllowTF32CuBLAS(tf32);
+    at::globalContext().setAllowTF32CuDNN(tf32);
+    const std::string name = at::cuda::getCurrentDeviceProperties()->name;
+    describe(device_.str(), name + (tf32 ? ", TF32" : ""));
+  }
+
+ private:
+  Backend make_backend(const Store& store, std::chrono::milliseconds timeout,
+                       bool single_node) override {
+    // NCCL would otherwise listen on the first outward interface.
+    if (single_node) setenv("NCCL_SOCKET_IFNAME", "lo", /*overwrite=*/0);
+    auto options = c10d::ProcessGroupNCCL::Options::create();
+    options->timeout = timeout;
+    return c10::make_intrusive<c10d::ProcessGroupNCCL>(store, run().rank, run().world_size,
+                                                       options);
+  }
+
+  void synchronize() override { c10::cuda::device_synchronize(); }
+
+  at::Device device_;
+};
+
+}  // namespace
+
+DSHOST_PLUGIN(Cuda, {
+  "name": "cuda", "kind": "accelerator", "help": "NVIDIA GPUs, with NCCL between ranks",
+  "options": [
+    {"name": "tf32", "type": "bool", "default": false, "alters-result": true,
+     "help": "Let fp32 products and convolutions round their inputs to TF32"}
+  ]
+});

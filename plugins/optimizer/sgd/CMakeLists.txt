@@ -1,0 +1,1 @@
+dshost_add_plugin(sgd LIBTORCH SOURCES sgd.cpp)

@@ -1,0 +1,1 @@
+dshost_add_plugin(ddp LIBTORCH SOURCES ddp.cpp)

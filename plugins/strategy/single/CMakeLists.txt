@@ -1,0 +1,1 @@
+dshost_add_plugin(single LIBTORCH SOURCES single.cpp)

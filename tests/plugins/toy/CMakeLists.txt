@@ -1,0 +1,1 @@
+dshost_add_plugin(toy LIBTORCH SOURCES toy.cpp)
