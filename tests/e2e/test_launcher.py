@@ -1,0 +1,263 @@
+"""Ranks that misbehave, signals, the run directory's lock, and jobs of several processes."""
+
+import contextlib
+import ipaddress
+import os
+import re
+import shlex
+import signal
+import socket
+import struct
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from harness import Run, command, dshost, environment, fit, wait_until
+
+ENDLESS = ["--max-steps", 10**9, "--log-every", 1, "toy"]
+
+
+def fault(how, rank=1, step=3):
+    options = {"how": how, "rank": rank, "step": step}
+    return ["--plugin=host_fault", *(f"--host_fault.{k}={v}" for k, v in options.items())]
+
+
+def rank_pids(directory):
+    logs = "".join(log.read_text() for log in sorted(directory.glob("logs/rank-*.log")))
+    return [int(pid) for pid in re.findall(r"as rank \d+ of \d+, pid (\d+)", logs)]
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def assert_no_rank_is_left(directory, count):
+    assert [is_running(pid) for pid in rank_pids(directory)] == [False] * count
+
+
+def listening_addresses(pid):
+    links = set()
+    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            links.add(str(descriptor.readlink()))
+    for table in Path(f"/proc/{pid}/net").glob("tcp*"):
+        for row in map(str.split, table.read_text().splitlines()[1:]):
+            if row[3] == "0A" and f"socket:[{row[9]}]" in links:
+                words = re.findall("[0-9A-F]{8}", row[1].split(":")[0])
+                yield ipaddress.ip_address(b"".join(struct.pack("=I", int(w, 16)) for w in words))
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts dshost in a process group of its own, as a shell does."""
+    launchers = []
+
+    def run(*arguments, **env):
+        launcher = subprocess.Popen(
+            command("--threads", 1, *arguments),
+            cwd=tmp_path,
+            env=environment(**{name: str(value) for name, value in env.items()}),
+            stderr=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        )
+        launchers.append(launcher)
+        return launcher
+
+    yield run
+    for launcher in launchers:
+        launcher.kill()
+        launcher.wait()
+        launcher.stderr.close()
+
+
+@pytest.fixture
+def training(start, tmp_path):
+    """A launcher whose two ranks have begun to train in tmp_path."""
+    launcher = start("--run-dir", tmp_path, "--devices", 2, *ENDLESS)
+    history = tmp_path / "metrics.jsonl"
+    wait_until(lambda: history.exists() and history.stat().st_size > 0)
+    return launcher
+
+
+def finish(launcher, status):
+    stderr = launcher.communicate(timeout=120)[1]
+    assert launcher.returncode == status, stderr
+    return stderr
+
+
+@pytest.mark.parametrize(
+    ("how", "words"),
+    [
+        ("fail", "the kettle is empty"),
+        ("abort", "SIGABRT"),
+        ("segfault", "SIGSEGV"),
+        ("kill", "out-of-memory killer"),
+        ("exit", "exited unexpectedly with status 0"),
+    ],
+)
+def test_one_ranks_end_is_reported_as_the_only_cause(tmp_path, how, words):
+    run = fit(tmp_path, "--devices", 2, *fault(how), *ENDLESS, status=1, cwd=tmp_path)
+    assert run.stderr.count("error:") == 1
+    assert re.search(r"rank 1 .* in plugin 'host_fault' while handling .* step 3", run.stderr)
+    for report in [run.stderr, run.summary["error"], (tmp_path / "logs/rank-1.log").read_text()]:
+        assert words in report
+    assert (run.summary["status"], run.summary["step"]) == ("failed", 3)
+    assert_no_rank_is_left(tmp_path, 2)
+
+
+def test_a_frozen_rank_is_named_and_killed(tmp_path):
+    run = fit(tmp_path, "--devices", 2, "--timeout", 8, *fault("freeze"), *ENDLESS, status=1)
+    assert "rank 1 never answered; it was stuck in plugin 'host_fault'" in run.stderr
+    assert_no_rank_is_left(tmp_path, 2)
+
+
+def test_a_rank_that_hangs_on_its_way_out_is_killed(tmp_path):
+    line = ["--devices", 2, "--timeout", 8, "--max-steps", 2, *fault("freeze", step=-1), "toy"]
+    assert re.search("rank 1 .* stuck", fit(tmp_path, *line, status=1).stderr)
+    assert_no_rank_is_left(tmp_path, 2)
+
+
+def test_a_refusal_at_start_leaves_an_earlier_summary_alone(tmp_path):
+    finished = fit(tmp_path, "--max-steps", 2, "toy").summary
+    run = fit(tmp_path, *fault("refuse", rank=0, step=0), "toy", status=2)
+    assert "bring a kettle" in run.stderr
+    assert run.summary == finished
+
+
+def test_a_restart_ends_as_an_unbroken_run_does(tmp_path):
+    line = ["--devices", 2, "--plugin", "ckpt", "--ckpt.every", 2, "--max-steps", 12, "toy"]
+    once = [*fault("abort", step=9), "--host_fault.once", tmp_path / "once", "--resume", "never"]
+    restarted = fit(tmp_path / "restarted", "--max-restarts", 1, *once, *line, cwd=tmp_path)
+    assert "restart 1 of 1" in restarted.stderr
+    assert restarted.weights_hash == fit(tmp_path / "unbroken", *line).weights_hash
+
+
+def test_restarts_run_out(tmp_path):
+    run = fit(tmp_path, "--max-restarts", 2, *fault("fail", rank=0), "toy", status=1)
+    assert run.stderr.count("the kettle is empty") == 3
+
+
+def test_messages_carry_rank_and_plugin_and_no_secret(tmp_path):
+    line = ["--devices", 2, "--max-steps", 3, *fault("talk"), "--host_fault.token=hunter2", "toy"]
+    run = fit(tmp_path, *line, env={"OMP_NUM_THREADS": "7"})
+    assert [line for line in run.stderr.splitlines() if "host_fault:" in line] == [
+        "[rank 1] host_fault: warning: the token has 7 letters",
+        "[rank 1] host_fault: warning: OMP_NUM_THREADS is 1",
+    ]
+    log = (tmp_path / "logs/rank-1.log").read_text()
+    assert re.search(r"^[\d-]{10} [\d:.]{12} debug host_fault: a detail$", log, re.MULTILINE)
+    assert "some news" in log
+    assert not any(b"hunter2" in f.read_bytes() for f in tmp_path.rglob("*") if f.is_file())
+
+
+def test_ranks_die_with_the_launcher(training, tmp_path):
+    pids = rank_pids(tmp_path)
+    assert [is_running(pid) for pid in pids] == [True, True]
+    training.kill()
+    wait_until(lambda: not any(map(is_running, pids)))
+
+
+@pytest.mark.usefixtures("training")
+def test_nothing_listens_beyond_loopback(tmp_path):
+    addresses = [address for pid in rank_pids(tmp_path) for address in listening_addresses(pid)]
+    assert addresses
+    assert all(address.is_loopback for address in addresses), addresses
+
+
+def test_a_directory_in_use_names_its_holder(training, tmp_path):
+    result = dshost("--run-dir", tmp_path, "toy", status=2)
+    assert f"in use by pid {training.pid} on {socket.gethostname()}" in result.stderr
+
+
+def test_a_signal_to_one_rank_stops_them_all(training, tmp_path):
+    os.kill(rank_pids(tmp_path)[1], signal.SIGUSR1)
+    assert "SIGUSR1" in finish(training, 75)
+    assert Run(tmp_path).summary["status"] == "stopped"
+
+
+def test_one_ctrl_c_and_repeated_terms_stop_in_good_order(training, tmp_path):
+    os.killpg(training.pid, signal.SIGINT)
+    wait_until(lambda: training.terminate() or training.poll() is not None)
+    finish(training, 75)
+    assert Run(tmp_path).checkpoints == [Run(tmp_path).summary["step"]]
+
+
+def test_a_second_ctrl_c_quits_although_a_rank_is_frozen(start, tmp_path):
+    frozen = tmp_path / "frozen"
+    line = ["--devices", 2, *fault("freeze"), "--host_fault.once", frozen, *ENDLESS]
+    launcher = start("--run-dir", tmp_path, *line)
+    wait_until(frozen.exists)
+    wait_until(lambda: os.killpg(launcher.pid, signal.SIGINT) or launcher.poll() is not None)
+    assert "second Ctrl-C" in finish(launcher, 130)
+    assert_no_rank_is_left(tmp_path, 2)
+
+
+def test_a_closed_pipe_does_not_end_the_run(start, tmp_path):
+    launcher = start("--run-dir", tmp_path, *fault("talk", rank=0), "--max-steps", 5, "toy")
+    launcher.stderr.close()
+    assert launcher.wait(timeout=120) == 0
+
+
+def test_a_stop_prints_the_command_that_resumes(tmp_path):
+    folder = tmp_path / "it's here"
+    folder.mkdir()
+    stopped = dshost("--stop-at-step", 3, "--max-steps", 6, "toy", status=75, cwd=folder)
+    dshost(*shlex.split(stopped.stderr.splitlines()[-1])[1:])
+    (directory,) = folder.glob("runs/toy/*")
+    assert (Run(directory).summary["status"], Run(directory).summary["step"]) == ("finished", 6)
+
+
+def test_runs_started_together_get_their_own_directories(start, tmp_path):
+    for launcher in [start("--max-steps", 1, "toy") for _ in range(3)]:
+        finish(launcher, 0)
+    assert len(list(tmp_path.glob("runs/toy/*/summary.json"))) == 3
+
+
+def test_evaluating_a_run_writes_beside_it(tmp_path):
+    trained = fit(tmp_path, "--plugin", "ckpt", "--max-steps", 2, "toy").summary
+    dshost("validate", "--run-dir", tmp_path, "toy")
+    assert (tmp_path / "validate/logs/rank-0.log").exists()
+    assert Run(tmp_path).summary == trained
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+@pytest.mark.parametrize(("local_count", "devices"), [(2, 1), (1, 2)])
+def test_a_schedulers_processes_form_one_job(start, tmp_path, local_count, devices):
+    line = ["--max-steps", 5, "toy"]
+    cluster = {"COUNT": 2, "LOCAL_COUNT": local_count, "PORT": free_port(), "JOB": "../42"}
+    env = {f"TEST_CLUSTER_{name}": value for name, value in cluster.items()}
+    job = [start("--devices", devices, *line, TEST_CLUSTER_PROCESS=i, **env) for i in (1, 0)]
+    for launcher in job:
+        finish(launcher, 0)
+    (directory,) = tmp_path.glob("runs/toy/___42-*")
+    alone = fit(tmp_path / "alone", "--devices", 2 * devices, *line)
+    assert Run(directory).weights_hash == alone.weights_hash
+
+
+def test_a_jobs_directory_depends_on_what_alters_the_result(tmp_path):
+    env = {"TEST_CLUSTER_COUNT": "1", "TEST_CLUSTER_JOB": "42"}
+    for flags, count in [([], 1), (["--log-every=1"], 1), (["--seed=1"], 2)]:
+        dshost(*flags, "--plugin=ckpt", "--max-steps=1", "toy", cwd=tmp_path, env=env)
+        assert len(list(tmp_path.glob("runs/toy/42-*"))) == count
+
+
+def test_several_processes_need_a_job_id_or_a_directory(start):
+    launcher = start("toy", TEST_CLUSTER_COUNT=2, TEST_CLUSTER_PORT=free_port())
+    assert "pass --run-dir" in finish(launcher, 2)
+
+
+def test_a_taken_port_is_named(start, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+        launcher = start("toy", TEST_CLUSTER_COUNT=2, TEST_CLUSTER_PORT=port, TEST_CLUSTER_JOB=1)
+        assert f"port {port}: Address already in use" in finish(launcher, 1)
+    assert list(tmp_path.iterdir()) == []

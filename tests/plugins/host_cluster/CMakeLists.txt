@@ -1,0 +1,1 @@
+dshost_add_plugin(host_cluster SOURCES cluster.c)

@@ -1,0 +1,2 @@
+dshost_add_plugin(host_fault SOURCES fault.c)
+target_compile_definitions(host_fault_plugin PRIVATE _GNU_SOURCE)

@@ -1,0 +1,21 @@
+/* Stands in for the CUDA driver, with TEST_GPUS devices. */
+#include <stdlib.h>
+
+enum { kSuccess = 0, kNotInitialized = 3, kNoDevice = 100 };
+
+static int devices = 0;
+
+/* NOLINTBEGIN(readability-identifier-naming): the driver's own names */
+__attribute__((visibility("default"))) int cuInit(unsigned flags) {
+  (void)flags;
+  const char* count = getenv("TEST_GPUS");
+  if (count == NULL) abort(); /* a broken driver */
+  devices = (int)strtol(count, NULL, 10);
+  return devices > 0 ? kSuccess : kNoDevice;
+}
+
+__attribute__((visibility("default"))) int cuDeviceGetCount(int* count) {
+  *count = devices;
+  return devices > 0 ? kSuccess : kNotInitialized;
+}
+/* NOLINTEND(readability-identifier-naming) */

@@ -1,0 +1,214 @@
+// From a command line and config files to a plan, among plugins that exist only as manifests.
+#include "host/plan.hpp"
+
+#include "host/config_file.hpp"
+#include "tests/unit/host/refusal.hpp"
+
+namespace dshost::host {
+namespace {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::Not;
+
+constexpr const char* kCore = R"({"name": "core", "kind": "core", "options": [
+  {"name": "devices", "type": "int", "alters-result": false},
+  {"name": "threads", "type": "int", "alters-result": false},
+  {"name": "accelerator", "type": "string", "default": "auto", "alters-result": false},
+  {"name": "run-dir", "type": "path", "alters-result": false},
+  {"name": "max-steps", "type": "int"}, {"name": "max-epochs", "type": "int"},
+  {"name": "resume", "type": "string", "default": "auto", "transient": true},
+  {"name": "optim.name", "type": "string", "default": "adam"},
+  {"name": "optim.lr", "type": "float", "default": 1},
+  {"name": "sched.name", "type": "string", "default": "constant"}]})";
+
+constexpr std::array kPlugins{
+    R"({"name": "cpu", "kind": "accelerator"})",
+    R"({"name": "cuda", "kind": "accelerator"})",
+    R"({"name": "single", "kind": "strategy", "ranks": "one"})",
+    R"({"name": "ddp", "kind": "strategy", "options": [{"name": "bucket", "type": "int"}]})",
+    R"({"name": "sharded", "kind": "strategy", "aliases": {"zero1": {"stage": 1}},
+        "options": [{"name": "stage", "type": "int", "default": 3}]})",
+    R"({"name": "progress", "kind": "callback", "options": [{"name": "every", "type": "int"}]})",
+    R"({"name": "logger", "kind": "callback", "options": [
+        {"name": "token", "type": "string", "secret": true}]})",
+    R"({"name": "scheduler", "kind": "callback", "cluster": true})",
+    R"({"name": "adam", "kind": "optimizer", "options": [{"name": "beta", "type": "float"}]})",
+    R"({"name": "sgd", "kind": "optimizer", "options": [{"name": "momentum", "type": "float"}]})",
+    R"({"name": "constant", "kind": "schedule"})",
+    R"({"name": "files", "kind": "data", "options": [
+        {"name": "train", "type": "path", "required": true}]})",
+    R"({"name": "words", "kind": "data"})",
+    R"({"name": "net", "kind": "model",
+        "defaults": {"max-epochs": 5, "optim.lr": 2, "optim.beta": 0.5, "sharded.stage": 2}})",
+    R"({"name": "gan", "kind": "model", "data": "words", "defaults": {"optim.critic.lr": 2},
+        "optimizers": [{"name": "artist"}, {"name": "critic"}]})"};
+
+PluginFile file_of(const char* json) {
+  Manifest manifest = parse_manifest({.json = json});
+  return {.path = "/plugins/" + manifest.name + ".so", .manifest = std::move(manifest)};
+}
+
+Request request_of(const Names& arguments, const Names& configs = {}) {
+  std::vector<PluginFile> plugins;
+  std::ranges::transform(kPlugins, std::back_inserter(plugins), file_of);
+  std::vector<Layer> files;
+  for (const std::string& text : configs) files.push_back(parse_config(text, "/configs/c.json"));
+  const CommandLine line = parse_command_line(arguments);
+  return {line, Layers(files, line.layer()), {}, Registry(file_of(kCore), plugins)};
+}
+
+Plan plan_of(const Names& arguments, const Names& configs = {}, int gpus = 0,
+             const std::optional<Placement>& placement = {}) {
+  return make_plan(request_of(arguments, configs),
+                   {.cores = 8, .count_gpus = [gpus] { return gpus; }}, placement);
+}
+
+std::string value_of(const char* key, const Names& arguments, const Names& configs = {}) {
+  return plan_of(arguments, configs).settings.text(key);
+}
+
+std::string names_in(const Plan& plan) {
+  Names names;
+  for (const Choice& choice : plan.plugins) names.push_back(choice.manifest().name);
+  return join(names, " ");
+}
+
+TEST(Choice, NamedPluginsComeOnceAndBeforeTheDefaults) {
+  EXPECT_EQ(names_in(plan_of({"net"})), "cpu net progress logger single adam constant");
+  EXPECT_EQ(names_in(plan_of({"--plugin=logger", "--plugin=ddp", "--plugin=logger", "--plugin=sgd",
+                              "--no-plugin=progress", "net"})),
+            "cpu net logger ddp sgd constant");
+}
+
+TEST(Choice, RivalsAndMisplacedKindsAreRefused) {
+  EXPECT_REFUSED(plan_of({"--plugin=ddp", "--plugin=zero1", "net"}), "one strategy");
+  EXPECT_REFUSED(plan_of({"--plugin=cpu", "--plugin=cuda", "net"}), "one accelerator");
+  EXPECT_REFUSED(plan_of({"--plugin=files", "--plugin=words", "net"}), "one data");
+  EXPECT_REFUSED(plan_of({"--plugin=sgd", "--optim.name=adam", "net"}), "one optimizer");
+  EXPECT_REFUSED(plan_of({"--sched.name=sgd", "net"}), "not a schedule");
+  EXPECT_REFUSED(plan_of({"--no-plugin=single", "net"}), "needs a strategy");
+}
+
+TEST(Choice, ANamedDataPluginReplacesTheModels) {
+  EXPECT_THAT(names_in(plan_of({"gan"})), HasSubstr("words"));
+  EXPECT_REFUSED(plan_of({"--plugin=files", "gan"}), "--files.train is required");
+  EXPECT_THAT(names_in(plan_of({"--plugin=files", "--files.train=x", "gan"})),
+              Not(HasSubstr("words")));
+}
+
+TEST(Ranks, FollowStrategyAndGpusAndShareTheCores) {
+  EXPECT_EQ(plan_of({"net"}, {}, 4).topology.ranks, 1);
+  EXPECT_EQ(plan_of({"--plugin=ddp", "net"}, {}, 4).topology.ranks, 4);
+  EXPECT_EQ(plan_of({"--plugin=ddp", "net"}).topology.ranks, 2);
+  EXPECT_THAT(names_in(plan_of({"--devices=3", "net"})), HasSubstr("ddp"));
+  EXPECT_EQ(value_of("threads", {"--devices=3", "net"}), "2");
+  EXPECT_EQ(value_of("threads", {"--devices=9", "net"}), "1");
+  EXPECT_REFUSED(plan_of({"--devices=2", "--plugin=single", "net"}), "runs one rank");
+}
+
+TEST(Ranks, ASchedulersProcessesMultiplyThem) {
+  const Placement node{.process_count = 3, .process = 2, .job_id = "7"};
+  const Topology per_node = plan_of({"net"}, {}, 4, node).topology;
+  EXPECT_EQ(per_node.world_size(), 12);
+  EXPECT_EQ(per_node.rank(1), 9);
+  EXPECT_EQ(per_node.local_rank(1), 1);
+
+  const Placement task{
+      .process_count = 8, .process = 7, .local_count = 4, .local_process = 3, .job_id = "7"};
+  const Topology per_task = plan_of({"net"}, {}, 4, task).topology;
+  EXPECT_EQ(per_task.world_size(), 8);
+  EXPECT_EQ(per_task.rank(0), 7);
+  EXPECT_EQ(per_task.local_rank(0), 3);
+  EXPECT_REFUSED(plan_of({"--devices=2", "net"}, {}, 4, task), "leave --devices out");
+}
+
+TEST(Ranks, DdpOptionsWaitForTheSchedulersAnswer) {
+  const Names line{"--plugin=scheduler", "--ddp.bucket=1", "net"};
+  EXPECT_NO_THROW(plan_of(line));
+  EXPECT_REFUSED(plan_of(line, {}, 0, Placement{}), "add --plugin ddp");
+}
+
+TEST(Layering, EachLayerBeatsThoseBelow) {
+  const char* key = "sharded.stage";
+  const Names files{R"({"sharded.stage": 4})", R"({"sharded": {"stage": 5}})"};
+  EXPECT_EQ(value_of(key, {"--plugin=sharded", "gan"}), "3");
+  EXPECT_EQ(value_of(key, {"--plugin=sharded", "net"}), "2");
+  EXPECT_EQ(value_of(key, {"--plugin=zero1", "net"}), "1");
+  EXPECT_EQ(value_of(key, {"--plugin=zero1", "net"}, files), "5");
+  EXPECT_EQ(value_of(key, {"--plugin=zero1", "--sharded.stage", "-6", "net"}, files), "-6");
+}
+
+TEST(Layering, AUsersLimitDropsTheModelsOtherLimit) {
+  EXPECT_EQ(value_of("max-epochs", {"--max_steps=9", "net"}), "");
+  EXPECT_EQ(value_of("max-epochs", {"--max-steps=none", "net"}), "5");
+  EXPECT_EQ(value_of("max-epochs", {"--max-steps=9", "net"}, {R"({"max-epochs": 3})"}), "3");
+}
+
+TEST(Layering, OnlyOptionsWithoutADefaultCanBeUnset) {
+  EXPECT_EQ(value_of("max-epochs", {"net"}, {R"({"max-epochs": null})"}), "");
+  EXPECT_REFUSED(plan_of({"--optim.lr=none", "net"}), "cannot be unset");
+}
+
+TEST(Layering, EachOptimizerHasItsOwnKeys) {
+  const Plan plan = plan_of({"--optim.artist.name=sgd", "--optim.momentum=0.9", "gan"});
+  EXPECT_EQ(plan.settings.text("optim.artist.momentum"), "0.9");
+  EXPECT_EQ(plan.settings.text("optim.critic.name"), "adam");
+  EXPECT_EQ(plan.settings.text("optim.critic.lr"), "2");
+  EXPECT_EQ(plan.settings.find("optim.lr"), nullptr);
+  EXPECT_EQ(plan.plugins.back().scope, "sched.critic");
+  EXPECT_EQ(value_of("optim.critic.lr", {"--optim.lr=3", "gan"}), "3");
+  EXPECT_EQ(value_of("optim.critic.lr", {"--optim.critic.lr=4", "--optim.lr=3", "gan"}), "4");
+}
+
+TEST(Layering, FlagsMayDisplaceAConfigsPluginsAndTheirKeys) {
+  const Names saved{plan_of({"--plugin=ddp", "net"}).settings.config_json()};
+  EXPECT_EQ(
+      names_in(plan_of({"--plugin=single", "--optim.name=sgd", "--no-plugin=progress"}, saved)),
+      "cpu net single logger sgd constant");
+  EXPECT_REFUSED(plan_of({"--optim.name=sgd", "--optim.beta=1"}, saved), "add --plugin adam");
+  EXPECT_REFUSED(plan_of({"--optim.name=sgd", "net"}, {R"({"optim.lrr": 1})"}), "optim.lr?");
+  EXPECT_THAT(names_in(plan_of({"--devices=2"}, {plan_of({"net"}).settings.config_json()})),
+              HasSubstr("ddp"));
+}
+
+TEST(Settings, TheirJsonReproducesThem) {
+  for (const Names& line : {Names{"--plugin=zero1", "--no-plugin=logger", "--max-steps=3", "net"},
+                            Names{"--optim.critic.name=sgd", "--optim.lr=0.1", "gan"}}) {
+    const Settings first = plan_of(line).settings;
+    EXPECT_EQ(plan_of({}, {first.config_json()}).settings.job_json(), first.job_json());
+  }
+}
+
+TEST(Settings, SecretAndTransientOptionsAreKeptOut) {
+  const Settings settings = plan_of({"--logger.token=hunter2", "--resume=never", "net"}).settings;
+  EXPECT_THAT(settings.job_json(), testing::AllOf(HasSubstr("never"), Not(HasSubstr("token"))));
+  EXPECT_THAT(settings.config_json(), Not(testing::AnyOf(HasSubstr("resume"), HasSubstr("token"))));
+}
+
+TEST(Settings, TheResultDependsOnDataAndOptimizerButNotOnRanks) {
+  const auto result = [](const Names& line) { return plan_of(line).settings.result_json(); };
+  EXPECT_EQ(result({"net"}), result({"--devices=3", "--ddp.bucket=1", "net"}));
+  EXPECT_NE(result({"net"}), result({"--plugin=words", "net"}));
+  EXPECT_THAT(result({"--plugin=sgd", "net"}), HasSubstr(R"("optim.name": "sgd")"));
+}
+
+TEST(ResumeCommand, IsQuotedAndFreeOfTransientAndSecretOptions) {
+  const Request request =
+      request_of({"--run-dir=/it's here", "--logger.token", "x", "--max-steps", "9", "net"},
+                 {R"({"resume": "never"})"});
+  EXPECT_EQ(resume_command("dshost", request, make_plan(request, {})),
+            R"(dshost --max-steps 9 --resume=auto --run-dir '/it'\''s here' net)"
+            "  # add --logger.token again");
+}
+
+TEST(Suggestions, AreTheNearestNamesOnly) {
+  const Names options{"optim.lr", "optim.name", "max-steps", "max-epochs", "seed"};
+  EXPECT_THAT(nearest("max-setps", options), ElementsAre("max-steps"));
+  EXPECT_THAT(nearest("lr", options), ElementsAre("optim.lr"));
+  EXPECT_THAT(nearest("epochs", options), ElementsAre("max-epochs"));
+  EXPECT_THAT(nearest("optim.colour", options), ElementsAre());
+}
+
+}  // namespace
+}  // namespace dshost::host

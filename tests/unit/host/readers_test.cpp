@@ -1,0 +1,153 @@
+// Everything that reads bytes which the host did not write.
+#include <elf.h>
+
+#include <cstring>
+#include <fstream>
+#include <iterator>
+#include <random>
+
+#include "host/config_file.hpp"
+#include "host/manifest.hpp"
+#include "tests/unit/host/refusal.hpp"
+
+namespace dshost::host {
+namespace {
+
+using testing::ElementsAre;
+
+std::vector<char> real_plugin() {
+  std::ifstream file(TRIPWIRE_PLUGIN, std::ios::binary);
+  return {std::istreambuf_iterator<char>(file), {}};
+}
+
+ManifestNote note_in(std::span<const char> bytes) {
+  return find_manifest_note(std::as_bytes(bytes));
+}
+
+Manifest manifest_of(const std::string& keys, uint16_t abi_minor = DSH_ABI_MINOR) {
+  return parse_manifest({.header = {.abi_major = DSH_ABI_MAJOR, .abi_minor = abi_minor},
+                         .json = R"({"name": "bell", "kind": "callback", )" + keys + "}"});
+}
+
+TEST(ElfNote, IsFoundInARealPlugin) {
+  const Manifest manifest = parse_manifest(note_in(real_plugin()));
+  EXPECT_EQ(manifest.name, "host_tripwire");
+  EXPECT_EQ(manifest.libtorch(), "");
+  EXPECT_TRUE(manifest.cluster);
+}
+
+TEST(ElfNote, EveryTruncationIsCaught) {
+  const std::vector<char> bytes = real_plugin();
+  for (size_t size = 1; size < bytes.size(); ++size) {
+    EXPECT_REFUSED(note_in(std::span(bytes).first(size)), "truncated");
+  }
+}
+
+TEST(ElfNote, NotesBeyondTheLimitAreRefused) {
+  std::vector<char> bytes = real_plugin();
+  bytes.resize(2 * kMaxNoteBytes);
+  const Elf64_Phdr huge{.p_type = PT_NOTE, .p_filesz = kMaxNoteBytes + 1};
+  std::memcpy(&bytes[sizeof(Elf64_Ehdr)], &huge, sizeof(huge));
+  EXPECT_REFUSED(note_in(bytes), "limit of 1 MiB");
+}
+
+TEST(ElfNote, DamagedHeadersAndNotesAreReadOrRefused) {
+  const std::vector<char> original = real_plugin();
+  std::seed_seq seed{1};
+  std::mt19937 random(seed);
+  int refused = 0;
+  for (int round = 0; round < 5000; ++round) {
+    std::vector<char> bytes = original;
+    for (int hit = 0; hit < 4; ++hit) bytes[random() % 1024] = static_cast<char>(random());
+    try {
+      EXPECT_FALSE(parse_manifest(note_in(bytes)).name.empty());
+    } catch (const UsageError&) {
+      ++refused;
+    }
+  }
+  EXPECT_GT(refused, 1000);
+}
+
+TEST(Manifest, ErrorsNameTheKey) {
+  const auto option = [](const std::string& keys) {
+    return manifest_of(R"("options": [{"name": "every", )" + keys + "}]");
+  };
+  EXPECT_REFUSED(manifest_of(R"("help": 3)"), "'help' must be a string");
+  EXPECT_REFUSED(manifest_of(R"("optoins": [])"), "did you mean options?");
+  EXPECT_REFUSED(manifest_of(R"("defaults": {})"), "'defaults' is unknown here");
+  EXPECT_REFUSED(manifest_of(R"("aliases": {"loud": {"volume": 1}})"), "'aliases.loud.volume'");
+  EXPECT_REFUSED(manifest_of(R"("help": )" + std::string(100000, '[')), "nested too deeply");
+  EXPECT_REFUSED(option(R"("type": "integer")"), "'options.every.type' must be int, float");
+  EXPECT_REFUSED(option(R"("type": "int", "min": 1, "default": 0)"), "'options.every.default'");
+  EXPECT_REFUSED(option(R"("type": "choice")"), "'options.every.choices'");
+  EXPECT_REFUSED(option(R"("type": "int"}, {"name": "every", "type": "int")"), "appears twice");
+}
+
+TEST(Manifest, KeysOfALaterAbiAreIgnored) {
+  EXPECT_EQ(manifest_of(R"("novelty": 1)", DSH_ABI_MINOR + 1).name, "bell");
+}
+
+TEST(Values, IntegersAreWholeTokensInRange) {
+  const Option option{.type = OptionType::kInt, .min = -5};
+  EXPECT_EQ(parse_value(option, "1e3"), Value(int64_t{1000}));
+  EXPECT_EQ(parse_value(option, "-5"), Value(int64_t{-5}));
+  EXPECT_EQ(parse_value(option, "9223372036854775807"), Value(INT64_MAX));
+  for (const char* text :
+       {"", " 1", "1x", "1.5", "1.000", "0x10", "+-1", "1e30", "nan", "9223372036854775808"}) {
+    EXPECT_REFUSED(parse_value(option, text), "not a whole number") << text;
+  }
+  EXPECT_REFUSED(parse_value(option, "-6"), "the least is -5");
+}
+
+TEST(Values, FloatsAreFiniteAndSurviveTheirText) {
+  const Option option{.type = OptionType::kFloat};
+  for (const double value : {0.1, 1.0 / 3, -2.5e-300, 65536.0}) {
+    EXPECT_EQ(parse_value(option, to_text(value)), Value(value));
+  }
+  for (const char* text : {"nan", "inf", "1e999", "1f"}) {
+    EXPECT_REFUSED(parse_value(option, text), "not a finite number") << text;
+  }
+  EXPECT_REFUSED(parse_value(option, "0,5"), "has a comma");
+}
+
+TEST(Values, DurationsAreSeconds) {
+  const Option option{.type = OptionType::kDuration};
+  for (const char* text : {"5400", "5400s", "90m", "1.5h", "1h30m", "1:30:00"}) {
+    EXPECT_EQ(parse_value(option, text), Value(5400.0)) << text;
+  }
+  for (const char* text : {"1:30", "1:61:00", "h", "30m1h", "5ms", "1h30"}) {
+    EXPECT_REFUSED(parse_value(option, text), "not a duration") << text;
+  }
+}
+
+TEST(Values, AWrongSecretIsNotRepeated) {
+  const Option option{.type = OptionType::kInt, .secret = true};
+  EXPECT_THAT([&] { parse_value(option, "hunter2"); },
+              testing::ThrowsMessage<UsageError>(testing::Not(testing::HasSubstr("hunter2"))));
+}
+
+TEST(ConfigFile, TakesNestingCommentsAByteOrderMarkAndCrlf) {
+  const Layer layer = parse_config(
+      "\xEF\xBB\xBF{ // why\r\n\"optim\": {\"lr\": 1.10}, /* and */ \"max_steps\": null,\r\n"
+      "\"model\": \"toy\", \"plugin\": [\"ckpt\"]}\r\n",
+      "/a/b.json");
+  EXPECT_THAT(layer.assignments, ElementsAre(Assignment{"optim.lr", "1.10"},
+                                             Assignment{"max_steps", "", Form::kNull}));
+  EXPECT_EQ(layer.model, "toy");
+  EXPECT_THAT(layer.plugins, ElementsAre("ckpt"));
+  EXPECT_EQ(layer.folder, "/a");
+}
+
+TEST(ConfigFile, ErrorsGiveFileKeyAndCause) {
+  const auto parse = [](const std::string& text) { parse_config(text, "c.json"); };
+  EXPECT_REFUSED(parse(R"({"seed": 1, "seed": 2})"), "c.json: 'seed' is given twice");
+  EXPECT_REFUSED(parse(R"({"a.b_c": 1, "a": {"b-c": 2}})"), "'a.b-c' is given twice");
+  EXPECT_REFUSED(parse(R"({"seed": [1]})"), "'seed' cannot be a list");
+  EXPECT_REFUSED(parse("{\n\"seed\": 1,}"), "near 'seed': parse error at line 2");
+  EXPECT_REFUSED(parse("[]"), "must hold an object");
+  EXPECT_REFUSED(parse(std::string("{\0}\0", 4)), "save it as UTF-8");
+  EXPECT_REFUSED(parse("{}" + std::string(kMaxConfigBytes, ' ')), "larger than 1 MiB");
+}
+
+}  // namespace
+}  // namespace dshost::host

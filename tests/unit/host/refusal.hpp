@@ -1,0 +1,9 @@
+#pragma once
+
+#include <gmock/gmock.h>
+
+#include "host/error.hpp"
+
+#define EXPECT_REFUSED(statement, words) \
+  EXPECT_THAT([&] { statement; },        \
+              testing::ThrowsMessage<dshost::UsageError>(testing::HasSubstr(words)))
