@@ -174,7 +174,7 @@ class Ckpt : public Plugin {
 
   void end_run(const dsh_event& event) const {
     const bool finished = (event.flags & DSH_FLAG_SUSPENDED) == 0;
-    const bool wanted = best_only_ || (top_k_ > 0 && monitor_named_);
+    const bool wanted = best_only_ || (top_k_ > 0 && monitor_.was_named());
     if (finished && wanted && run().rank == 0 && rules_.best.steps.empty()) {
       host().warn("there is no best checkpoint: the run never reported a finite " +
                   monitor_.name());
@@ -202,7 +202,6 @@ class Ckpt : public Plugin {
   int64_t keep_ = host().option<int64_t>("keep");
   size_t top_k_ = host().option<size_t>("top-k");
   Monitor monitor_{host(), "ckpt"};
-  bool monitor_named_ = host().option<std::optional<std::string>>("monitor").has_value();
   bool best_only_ = host().option<bool>("best-only");
   bool weights_only_ = host().option<bool>("weights-only");
   int64_t permanent_start_ = host().option<int64_t>("permanent-start");

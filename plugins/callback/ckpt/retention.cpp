@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <set>
+#include <utility>
 
 namespace dshost::ckpt {
 
@@ -13,7 +14,7 @@ bool Ranking::offer(int64_t step, double cost, size_t capacity) {
   steps.insert(steps.begin() + place, step);
   costs.insert(costs.begin() + place, cost);
   truncate(capacity);
-  return static_cast<size_t>(place) < capacity;
+  return std::cmp_less(place, capacity);
 }
 
 void Ranking::forget(int64_t step) {

@@ -14,11 +14,9 @@ class EarlyStop : public dshost::Plugin {
     });
     on(DSH_EVENT_SAVE, [this, host](const dsh_event& event) { save({host, event}); });
     on(DSH_EVENT_LOAD, [this, host](const dsh_event& event) { load({host, event}); });
-    // The checkpoint may be from the very boundary at which the patience ran out.
-    on(DSH_EVENT_RUN_START, [this](const dsh_event&) { finish_if_stalled(); });
     on(DSH_EVENT_RUN_END, [this, host](const dsh_event& event) {
-      if (last_step_ != kNever || run().rank != 0 || (event.flags & DSH_FLAG_SUSPENDED) != 0)
-        return;
+      const bool suspended = (event.flags & DSH_FLAG_SUSPENDED) != 0;
+      if (last_step_ != kNever || suspended || run().rank != 0) return;
       host.warn("the run never reported " + monitor_.name() +
                 "; without validation, use --early-stop.monitor train/loss");
     });
@@ -36,10 +34,6 @@ class EarlyStop : public dshost::Plugin {
     } else {
       ++stalls_;
     }
-    finish_if_stalled();
-  }
-
-  void finish_if_stalled() const {
     if (stalls_ == 0 || stalls_ < patience_ || last_step_ < min_steps_) return;
     host().info(reason());
     request(DSH_REQUEST_FINISH, DSH_FROM_ALL_RANKS);

@@ -46,8 +46,11 @@ class Profile : public Plugin {
     if (!start_ || phase >= kOther) return;
     totals_.seconds[phase] += static_cast<double>(event.end_ns - event.start_ns) / 1e9;
 
-    const int64_t step = run().progress->step;
-    if (step < *trace_start_ || step - *trace_start_ >= trace_steps_) return;
+    // Validations and saves belong to the step before them, and the rest to the one under way.
+    const int64_t done = run().progress->step;
+    const bool follows = kPhases[phase] == "validation" || kPhases[phase] == "checkpoint";
+    const int64_t step = follows ? done : done + 1;
+    if (trace_steps_ == 0 || done < *trace_start_ || step - *trace_start_ > trace_steps_) return;
     if (trace_.spans.size() < max_events_) {
       trace_.spans.push_back({phase, step, event.start_ns, event.end_ns});
     } else {

@@ -90,7 +90,7 @@ void write_totals(const std::filesystem::path& path, int32_t rank, const Totals&
 void write_trace(const std::filesystem::path& path, int32_t rank, const Trace& trace) {
   std::ofstream file(path);
   // Event by event: a whole trace as one JSON value would take many times the memory.
-  file << R"({"otherData":)" << Json{{"dropped_events", trace.dropped}} << R"(,"traceEvents":[)"
+  file << R"({"traceEvents":[)"
        << Json{{"name", "process_name"},
                {"ph", "M"},
                {"pid", rank},
@@ -106,7 +106,7 @@ void write_trace(const std::filesystem::path& path, int32_t rank, const Trace& t
                  {"dur", microseconds(span.end_ns - span.start_ns)},
                  {"args", {{"step", span.step}}}};
   }
-  file << "]}\n";
+  file << R"(],"otherData":)" << Json{{"dropped_events", trace.dropped}} << "}\n";
   finish(file, path);
 }
 

@@ -154,6 +154,7 @@ class Progress : public Plugin {
     console_.clear();
     if (run().command != DSH_FIT) return;
     const bool finished = (event.flags & DSH_FLAG_SUSPENDED) == 0;
+    if (finished && first_step_) point_out_unknown_metrics();
     const dsh_progress& at = *run().progress;
 
     std::vector<std::string> totals{
@@ -176,6 +177,17 @@ class Progress : public Plugin {
     std::error_code absent;
     const auto best = std::filesystem::canonical(directory / "checkpoints" / "best", absent);
     if (!absent) console_.print({"best checkpoint: " + printable(best.string())});
+  }
+
+  // Only now is it certain that a name is wrong, rather than yet to be logged.
+  void point_out_unknown_metrics() const {
+    for (const auto& name : chosen_) {
+      if (latest_.contains(name) || name.find_first_of("*?[") != std::string::npos) continue;
+      std::string known;
+      for (const auto& metric : latest_)
+        known.append(known.empty() ? "" : ", ").append(metric.first);
+      host().warn("--progress.metrics: the run had no metric '" + name + "'; it had " + known);
+    }
   }
 
   [[nodiscard]] bool is_chosen(const std::string& name) const {
@@ -203,7 +215,7 @@ DSHOST_PLUGIN(dshost::progress::Progress, {
   "name": "progress", "kind": "callback",
   "help": "A progress bar on a terminal, and timestamped lines in a log",
   "options": [
-    {"name": "metrics", "type": "string", "default": "train/loss,lr",
+    {"name": "metrics", "type": "string", "default": "train/*loss,lr",
      "help": "Comma-separated names or patterns, such as 'train/*', to show while training"},
     {"name": "every", "type": "duration", "default": 10, "min": 0,
      "help": "The least time between lines when stderr is no terminal"}

@@ -139,7 +139,7 @@ std::vector<std::string> wrap(const std::vector<std::string>& items, size_t widt
 
 std::string bar_line(Status status, size_t width, bool unicode) {
   do {
-    const std::string text = join(status, "");
+    std::string text = join(status, "");
     const size_t used = columns(text) + (status.fraction ? kGap.size() + kShortestBar : 0);
     if (used > width) continue;
     if (!status.fraction) return text;
