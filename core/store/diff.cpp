@@ -100,6 +100,12 @@ void add_leaves(const std::string& name, const json& value, Facts& facts) {
   }
 }
 
+// What differs even between equal runs: where they are, their timings, and so their log's length.
+bool is_incidental(const std::string& name) {
+  return name == "setting run-dir" || name.starts_with("progress last_metrics") ||
+         name.starts_with("progress step_values") || name == "tensor state/logger/length";
+}
+
 // Everything but the tensors' values, as text by name.
 Facts gather_facts(const Checkpoint& checkpoint) {
   const CheckpointInfo& info = checkpoint.info();
@@ -109,10 +115,6 @@ Facts gather_facts(const Checkpoint& checkpoint) {
   // The rest of the loop's record repeats the settings.
   if (info.loop.contains("state")) add_leaves("progress", info.loop["state"], facts);
   add_leaves("setting", info.settings, facts);
-  std::erase_if(facts, [](const auto& fact) {
-    return fact.first == "setting run-dir" || fact.first.starts_with("progress last_metrics") ||
-           fact.first.starts_with("progress step_values");
-  });
   for (const FileReceipt& file : checkpoint.files()) {
     if (file.name.starts_with(kAttachmentPrefix)) {
       facts["file " + file.name] = std::to_string(file.size) + " bytes, xxh3 " + file.checksum;
@@ -125,6 +127,7 @@ Facts gather_facts(const Checkpoint& checkpoint) {
           tensor.dtype + " " + safetensors::shape_text(tensor.shape);
     }
   }
+  std::erase_if(facts, [](const auto& fact) { return is_incidental(fact.first); });
   return facts;
 }
 
@@ -150,7 +153,7 @@ int64_t print_differences(const Checkpoint& first, const Checkpoint& second, std
     const TensorSet right = second.section(section);
     for (const auto& [name, tensor] : left.tensors()) {
       const std::string label = "tensor " + section + "/" + name;
-      if (before.at(label) != after.at(label)) continue;
+      if (is_incidental(label) || before.at(label) != after.at(label)) continue;
       const std::string difference = compare_values(left, right, name);
       if (!difference.empty()) report(label, difference);
     }

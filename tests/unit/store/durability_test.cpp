@@ -4,7 +4,9 @@
 #include <unistd.h>
 
 #include <array>
+#include <chrono>
 #include <csignal>
+#include <thread>
 
 #include "tests/unit/store/fixture.hpp"
 
@@ -49,10 +51,12 @@ class Durability : public StoreTest {
     }
   }
 
-  // Returns the last step that the writer reported.
-  [[nodiscard]] int64_t kill_a_writer(int64_t first_step, useconds_t delay) const {
+  // Returns the last step that the writer reported. The delay is in hundredths of the time of its
+  // first save, so that kills land all over its cycle on any disk.
+  [[nodiscard]] int64_t kill_a_writer(int64_t first_step, int64_t delay) const {
     std::array<int, 2> pipe{};
     EXPECT_EQ(::pipe(pipe.data()), 0);
+    const auto start = std::chrono::steady_clock::now();
     const pid_t writer = spawn([&] {
       ::close(pipe[0]);
       return keep_saving(first_step, pipe[1]);
@@ -60,7 +64,7 @@ class Durability : public StoreTest {
     ::close(pipe[1]);
     int64_t committed = -1;
     EXPECT_GT(::read(pipe[0], &committed, sizeof committed), 0);
-    ::usleep(delay);
+    std::this_thread::sleep_for((std::chrono::steady_clock::now() - start) * delay / 100);
     ::kill(writer, SIGKILL);
     EXPECT_EQ(WTERMSIG(wait_for(writer)), SIGKILL);
     while (::read(pipe[0], &committed, sizeof committed) > 0) {
@@ -95,11 +99,18 @@ TEST_F(Durability, EveryFlippedBitAndTruncationIsCaught) {
   EXPECT_EQ(files, 4);
 }
 
-TEST_F(Durability, KilledWritersLoseNothingCommittedAndLeaveNoLitter) {
+class KilledWriters : public Durability, public testing::WithParamInterface<int> {};
+INSTANTIATE_TEST_SUITE_P(Seeds, KilledWriters, testing::Range(0, 8));
+
+TEST_P(KilledWriters, LoseNothingCommittedAndLeaveNoLitter) {
+  if (GetParam() > 0 && std::getenv("DSHOST_FULL_TESTS") == nullptr) {
+    GTEST_SKIP() << "slow: run ./dev test --full";
+  }
   int64_t step = 0;
-  for (uint64_t round = 0; round < 200; ++round) {
+  for (uint64_t round = 0; round < 25; ++round) {
     SCOPED_TRACE(round);
-    const int64_t committed = kill_a_writer(step + 1, dsh_mix(0, round) % 15'000);
+    const int64_t committed =
+        kill_a_writer(step + 1, static_cast<int64_t>(dsh_mix(GetParam(), round) % 300));
     store.recover();
     const auto checkpoint = newest();
     ASSERT_TRUE(checkpoint);
