@@ -9,7 +9,7 @@ add_library(dshost_host STATIC
   # What there is
   elf_note.cpp listing.cpp machine.cpp manifest.cpp registry.cpp
   # What will run
-  plan.cpp selection.cpp settings.cpp settings_json.cpp topology.cpp
+  choice.cpp plan.cpp selection.cpp settings.cpp settings_json.cpp topology.cpp
   # Running it
   commands.cpp discovery.cpp host_table.cpp launcher.cpp library.cpp log.cpp postmortem.cpp
   rank.cpp rendezvous.cpp run_directory.cpp signals.cpp supervisor.cpp)
@@ -18,8 +18,8 @@ set_source_files_properties(listing.cpp PROPERTIES
   COMPILE_DEFINITIONS DSHOST_VERSION="${PROJECT_VERSION}")
 target_include_directories(dshost_host SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 target_link_libraries(dshost_host
-  PUBLIC dshost_internal
-  PRIVATE dshost_store Boost::program_options spdlog::spdlog ${XXHASH_LIBRARY} ${CMAKE_DL_LIBS})
+  PUBLIC dshost_internal spdlog::spdlog
+  PRIVATE dshost_store Boost::program_options ${XXHASH_LIBRARY} ${CMAKE_DL_LIBS})
 
 add_executable(dshost main.cpp)
 target_link_libraries(dshost PRIVATE dshost_host)

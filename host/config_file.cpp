@@ -16,6 +16,7 @@ using nlohmann::json;
 
 constexpr size_t kMaxDepth = 8;
 constexpr size_t kLongestKey = 200;
+constexpr size_t kLongestList = 1024;
 
 // Flattens the document as it is parsed. A tree would lose duplicate keys and numbers' spelling.
 class Flattener final : public json::json_sax_t {
@@ -98,6 +99,7 @@ class Flattener final : public json::json_sax_t {
     claim_key();
     if (text.find('\0') != std::string::npos) refuse("holds a zero byte");
     if (Names* names = list()) {
+      if (names->size() == kLongestList) refuse("has more than 1024 entries");
       if (form != Form::kNull) names->push_back(text);
     } else if (key_ == "model") {
       if (form != Form::kNull) layer_.model = text;

@@ -51,7 +51,8 @@ std::optional<Placement> ask(const Choice& choice, const HostContext& context) {
   const std::unique_ptr<const dsh_plugin, decltype(destroy)> instance(&plugin, destroy);
 
   const auto* cluster = static_cast<const dsh_cluster*>(plugin.get_interface(self, DSH_CLUSTER));
-  if (cluster == nullptr || !DSH_HAS(dsh_cluster, cluster, discover)) {
+  const bool can_discover = cluster != nullptr && DSH_HAS(dsh_cluster, cluster, discover);
+  if (!can_discover) {
     throw UsageError("its manifest says \"cluster\", but it does not offer " DSH_CLUSTER);
   }
   dsh_placement given{.size = DSH_PLACEMENT_SIZE};

@@ -23,9 +23,10 @@ Value read(const Option& option, const Assignment& given, const Layer& layer) {
 
 const Assignment* Layer::find(const std::string& key) const {
   const std::string wanted = canonical(key);
-  const auto found = std::find_if(assignments.rbegin(), assignments.rend(),
-                                  [&](const auto& each) { return canonical(each.key) == wanted; });
-  return found == assignments.rend() ? nullptr : &*found;
+  for (size_t i = assignments.size(); i-- > 0;) {
+    if (canonical(assignments[i].key) == wanted) return &assignments[i];
+  }
+  return nullptr;
 }
 
 std::string Layer::label(const std::string& key) const {

@@ -56,8 +56,9 @@ void* load_symbol(const PluginFile& file, const char* symbol) {
 const dsh_plugin& load_plugin(const PluginFile& file) {
   const auto entry = reinterpret_cast<const dsh_plugin* (*)()>(load_symbol(file, DSH_ENTRY_NAME));
   const dsh_plugin* table = entry();
-  if (table == nullptr || !DSH_HAS(dsh_plugin, table, create) ||
-      !DSH_HAS(dsh_plugin, table, get_interface)) {
+  const bool is_complete = table != nullptr && DSH_HAS(dsh_plugin, table, create) &&
+                           DSH_HAS(dsh_plugin, table, get_interface);
+  if (!is_complete) {
     throw UsageError(file.path.string() +
                      " has an incomplete dsh_plugin; set size, create and get_interface");
   }

@@ -2,15 +2,12 @@
 #pragma once
 
 #include <dshost/plugin.h>
+#include <spdlog/fwd.h>
 
 #include <filesystem>
 #include <memory>
 #include <string>
 #include <string_view>
-
-namespace spdlog {
-class logger;
-}
 
 namespace dshost::host {
 

@@ -12,6 +12,7 @@ using nlohmann::json;
 
 constexpr int kMaxDepth = 16;
 constexpr size_t kLongestName = 64;
+constexpr size_t kLongestList = 1024;
 
 [[noreturn]] void invalid(const std::string& key, const std::string& problem) {
   throw UsageError("has an invalid manifest: " + quote(key) + " " + problem);
@@ -36,6 +37,9 @@ class Fields {
     const json* value = find(key);
     if (value != nullptr && !(value->*has_type)())
       invalid(path(key), "must be " + with_article(type));
+    if (value != nullptr && value->size() > kLongestList) {
+      invalid(path(key), "has more than 1024 entries");
+    }
     return value;
   }
 
@@ -82,7 +86,7 @@ std::string checked_name(std::string name, const std::string& key, const char* a
 }
 
 Names strings(const json& list, const std::string& key) {
-  if (!list.is_array() || !std::all_of(list.begin(), list.end(), std::mem_fn(&json::is_string))) {
+  if (!list.is_array() || !std::ranges::all_of(list, &json::is_string)) {
     invalid(key, "must be a list of strings");
   }
   return list.get<Names>();

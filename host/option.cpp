@@ -126,7 +126,7 @@ std::string to_text(const Value& value) {
 
 fs::path absolute_path(const fs::path& path, const fs::path& folder) {
   fs::path result = fs::absolute(folder / path);
-  if (std::find(result.begin(), result.end(), "..") != result.end()) {
+  if (std::ranges::count(result, fs::path("..")) > 0) {
     std::error_code error;
     if (fs::path real = fs::weakly_canonical(result, error); !error) result = std::move(real);
   }

@@ -7,42 +7,24 @@
 namespace dshost::host {
 namespace {
 
-Choice choose(const Registry& registry, const std::string& reference, std::optional<Kind> kind = {},
-              size_t level = 0) {
-  const PluginRef file = registry.get(reference, kind);
-  Choice choice{.file = file,
-                .reference = is_path(reference) ? file->path.string() : file->manifest.name,
-                .scope = file->manifest.scope(),
-                .level = level};
-  const auto alias = file->manifest.aliases.find(reference);
-  if (alias != file->manifest.aliases.end()) choice.implied = alias->second;
-  return choice;
-}
-
-// Errors say which file or manifest named the plugin.
-Choice choose_from(const Layers& layers, size_t level, const Registry& registry,
-                   const std::string& given, std::optional<Kind> kind = {}) {
-  try {
-    return choose(registry, layers[level].reference(given), kind, level);
-  } catch (const UsageError& error) {
-    if (layers[level].origin.empty()) throw;
-    throw UsageError(layers[level].origin + ": " + error.what());
-  }
-}
-
 std::string name_for(const Registry& registry, const std::string& reference) {
   const PluginRef file = registry.find(reference);
   return file ? file->manifest.name : reference;
 }
 
-bool is_same_file(const PluginRef& a, const PluginRef& b) {
-  std::error_code ignored;
-  return a->path == b->path || std::filesystem::equivalent(a->path, b->path, ignored);
-}
-
 [[noreturn]] void refuse_both(Kind kind, const std::string& a, const std::string& b) {
   throw UsageError("a run has one " + name_of(kind) + " plugin, but both " + quote(a) + " and " +
                    quote(b) + " were named; keep one");
+}
+
+void name_again(Choice& earlier, const Choice& later) {
+  if (earlier.level == later.level && !earlier.implied.empty() && !later.implied.empty() &&
+      earlier.implied != later.implied) {
+    throw UsageError(quote(later.manifest().name) +
+                     " was named by two aliases that disagree; keep one");
+  }
+  if (!later.implied.empty()) earlier.implied = later.implied;
+  earlier.level = std::max(earlier.level, later.level);
 }
 
 // The setting that chooses the plugin of this kind, if there is one.
@@ -151,8 +133,7 @@ void Selection::add_to_list(Choice choice) {
   if (rival == listed_.end()) {
     listed_.push_back(std::move(choice));
   } else if (is_same_file(rival->file, choice.file)) {
-    if (!choice.implied.empty()) rival->implied = choice.implied;
-    rival->level = std::max(rival->level, choice.level);
+    name_again(*rival, choice);
   } else if (rival->level < choice.level) {
     retire(rival->file, choice.level - 1);
     *rival = std::move(choice);

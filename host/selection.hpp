@@ -4,21 +4,10 @@
 #include <string>
 #include <vector>
 
-#include "host/layers.hpp"
+#include "host/choice.hpp"
 #include "host/machine.hpp"
-#include "host/registry.hpp"
 
 namespace dshost::host {
-
-struct Choice {
-  PluginRef file;
-  std::string reference;  // its name, or its absolute path if it was given by path
-  std::string scope;
-  std::vector<Assignment> implied;  // by the alias that named it
-  size_t level = 0;                 // of the layer that named it
-
-  const Manifest& manifest() const { return file->manifest; }
-};
 
 // Starts with what the layers name; the rest is filled in once the number of ranks is known.
 class Selection {

@@ -110,6 +110,14 @@ def test_one_ranks_end_is_reported_as_the_only_cause(tmp_path, how, words):
     assert_no_rank_is_left(tmp_path, 2)
 
 
+def test_missing_data_is_reported_once(tmp_path):
+    line = ["--devices", 2, "--model.data", tmp_path / "absent", "fashion_mnist"]
+    run = fit(tmp_path, *line, status=1)
+    (message,) = [line for line in run.stderr.splitlines() if "error:" in line]
+    assert re.search(r"rank \d .* opening the data.*/absent/", message)
+    assert_no_rank_is_left(tmp_path, 2)
+
+
 def test_a_frozen_rank_is_named_and_killed(tmp_path):
     run = fit(tmp_path, "--devices", 2, "--timeout", 8, *fault("freeze"), *ENDLESS, status=1)
     assert "rank 1 never answered; it was stuck in plugin 'host_fault'" in run.stderr
@@ -155,6 +163,15 @@ def test_messages_carry_rank_and_plugin_and_no_secret(tmp_path):
     assert not any(b"hunter2" in f.read_bytes() for f in tmp_path.rglob("*") if f.is_file())
 
 
+def test_a_message_clears_a_terminals_line_first():
+    screen, terminal = os.openpty()
+    subprocess.run(command(), stderr=terminal, check=False)
+    shown = os.read(screen, 1000)
+    os.close(terminal)
+    os.close(screen)
+    assert shown.startswith(b"\r\x1b[Kdshost: error:")
+
+
 def test_ranks_die_with_the_launcher(training, tmp_path):
     pids = rank_pids(tmp_path)
     assert [is_running(pid) for pid in pids] == [True, True]
@@ -178,6 +195,16 @@ def test_a_signal_to_one_rank_stops_them_all(training, tmp_path):
     os.kill(rank_pids(tmp_path)[1], signal.SIGUSR1)
     assert "SIGUSR1" in finish(training, 75)
     assert Run(tmp_path).summary["status"] == "stopped"
+
+
+def test_a_signal_before_the_ranks_exist_is_not_lost(start, tmp_path):
+    config = tmp_path / "pipe"
+    os.mkfifo(config)
+    launcher = start("--config", config, *ENDLESS)
+    with config.open("w") as pipe:  # opens once the launcher is reading
+        launcher.terminate()
+        pipe.write("{}")
+    finish(launcher, 75)
 
 
 def test_one_ctrl_c_and_repeated_terms_stop_in_good_order(training, tmp_path):

@@ -73,7 +73,7 @@ def test_previews_load_and_create_nothing(tmp_path, flag):
         ("--config absent.json toy", "'absent.json': No such file"),
         ("--config /dev/zero toy", "larger than 1 MiB"),
         ("--config . toy", "Is a directory"),
-        ("--plugin-dir absent toy", "'absent': No such file"),
+        ("--plugin-dir absent toy", "/absent': No such file"),
         ("--plugin ddp --plugin single toy", "one strategy plugin, but both 'ddp' and 'single'"),
         ("--plugin single --devices 2 toy", "runs one rank"),
         ("--plugin ddp ckpt toy", "each plugin needs its own --plugin"),
@@ -150,8 +150,7 @@ def test_a_run_directory_that_cannot_be_made(tmp_path):
     assert "cannot write to the run directory" in result.stderr
 
 
-def test_missing_data_leaves_no_run_directory(tmp_path):
-    result = dshost("--model.data", "absent", "fashion_mnist", status=2, cwd=tmp_path)
-    assert str(tmp_path / "absent") in result.stderr
-    assert "rank 0" in result.stderr
+def test_a_plugins_own_refusal_leaves_no_run_directory(tmp_path):
+    line = ["--plugin=host_fault", "--host_fault.how=refuse", "--host_fault.step=0", "toy"]
+    assert "bring a kettle" in dshost(*line, status=2, cwd=tmp_path).stderr
     assert list(tmp_path.iterdir()) == []

@@ -2,6 +2,7 @@
 #include "host/plan.hpp"
 
 #include "host/config_file.hpp"
+#include "host/rendezvous.hpp"
 #include "tests/unit/host/refusal.hpp"
 
 namespace dshost::host {
@@ -27,7 +28,8 @@ constexpr std::array kPlugins{
     R"({"name": "cuda", "kind": "accelerator"})",
     R"({"name": "single", "kind": "strategy", "ranks": "one"})",
     R"({"name": "ddp", "kind": "strategy", "options": [{"name": "bucket", "type": "int"}]})",
-    R"({"name": "sharded", "kind": "strategy", "aliases": {"zero1": {"stage": 1}},
+    R"({"name": "sharded", "kind": "strategy",
+        "aliases": {"zero1": {"stage": 1}, "zero2": {"stage": 2}},
         "options": [{"name": "stage", "type": "int", "default": 3}]})",
     R"({"name": "progress", "kind": "callback", "options": [{"name": "every", "type": "int"}]})",
     R"({"name": "logger", "kind": "callback", "options": [
@@ -83,6 +85,7 @@ TEST(Choice, NamedPluginsComeOnceAndBeforeTheDefaults) {
 
 TEST(Choice, RivalsAndMisplacedKindsAreRefused) {
   EXPECT_REFUSED(plan_of({"--plugin=ddp", "--plugin=zero1", "net"}), "one strategy");
+  EXPECT_REFUSED(plan_of({"--plugin=zero1", "--plugin=zero2", "net"}), "aliases that disagree");
   EXPECT_REFUSED(plan_of({"--plugin=cpu", "--plugin=cuda", "net"}), "one accelerator");
   EXPECT_REFUSED(plan_of({"--plugin=files", "--plugin=words", "net"}), "one data");
   EXPECT_REFUSED(plan_of({"--plugin=sgd", "--optim.name=adam", "net"}), "one optimizer");
@@ -127,6 +130,18 @@ TEST(Ranks, DdpOptionsWaitForTheSchedulersAnswer) {
   const Names line{"--plugin=scheduler", "--ddp.bucket=1", "net"};
   EXPECT_NO_THROW(plan_of(line));
   EXPECT_REFUSED(plan_of(line, {}, 0, Placement{}), "add --plugin ddp");
+}
+
+TEST(Ranks, MeetOnLoopbackUnlessTheyAreOnSeveralNodes) {
+  const auto meet = [](int local_count, const char* host) {
+    return open_rendezvous({{.process_count = 2, .local_count = local_count, .host = host}});
+  };
+  EXPECT_EQ(meet(2, "first-node").host, "127.0.0.1");
+  EXPECT_TRUE(meet(1, "localhost").is_loopback);
+  const Rendezvous across = meet(1, "first-node");
+  EXPECT_FALSE(across.is_loopback);
+  EXPECT_EQ(across.host, "first-node");
+  EXPECT_GT(across.port, 0);
 }
 
 TEST(Layering, EachLayerBeatsThoseBelow) {

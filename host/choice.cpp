@@ -1,0 +1,34 @@
+#include "host/choice.hpp"
+
+#include "host/error.hpp"
+
+namespace dshost::host {
+
+Choice choose(const Registry& registry, const std::string& reference, std::optional<Kind> kind,
+              size_t level) {
+  const PluginRef file = registry.get(reference, kind);
+  Choice choice{.file = file,
+                .reference = is_path(reference) ? file->path.string() : file->manifest.name,
+                .scope = file->manifest.scope(),
+                .level = level};
+  const auto alias = file->manifest.aliases.find(reference);
+  if (alias != file->manifest.aliases.end()) choice.implied = alias->second;
+  return choice;
+}
+
+Choice choose_from(const Layers& layers, size_t level, const Registry& registry,
+                   const std::string& given, std::optional<Kind> kind) {
+  try {
+    return choose(registry, layers[level].reference(given), kind, level);
+  } catch (const UsageError& error) {
+    if (layers[level].origin.empty()) throw;
+    throw UsageError(layers[level].origin + ": " + error.what());
+  }
+}
+
+bool is_same_file(const PluginRef& a, const PluginRef& b) {
+  std::error_code ignored;
+  return a->path == b->path || std::filesystem::equivalent(a->path, b->path, ignored);
+}
+
+}  // namespace dshost::host
