@@ -1,12 +1,11 @@
 // A GPT-2 language model over the bytes of a text, its lines, or 16-bit tokens.
 #include <algorithm>
 #include <dshost/sdk/model.hpp>
-#include <numeric>
 #include <optional>
 
-#include "corpus.hpp"
 #include "generation.hpp"
 #include "network.hpp"
+#include "samples.hpp"
 #include "text.hpp"
 
 namespace {
@@ -16,7 +15,6 @@ using dshost::UsageError;
 using namespace gpt;
 
 constexpr int64_t kGpt2Vocabulary = 50257;
-constexpr int64_t kIgnored = -100;  // the target that cross_entropy_loss leaves out
 
 Format format_of(const dshost::Host& host) {
   const auto name = host.option<std::string>("format");
@@ -42,16 +40,14 @@ Shape shape_of(const dshost::Host& host, Format format) {
   return shape;
 }
 
-// Consecutive samples of a corpus.
-struct Part {
-  const Corpus* corpus = nullptr;
-  int64_t first = 0;
-  int64_t count = 0;
-
-  [[nodiscard]] std::span<const int32_t> lengths() const {
-    return corpus->lengths().subspan(first, count);
+int64_t window_of(const dshost::Host& host, const Shape& shape) {
+  const int64_t window = host.option<std::optional<int64_t>>("window").value_or(shape.context);
+  if (window > shape.context) {
+    throw UsageError(
+        c10::str("--model.window ", window, " is more than --model.context ", shape.context));
   }
-};
+  return window;
+}
 
 class Gpt : public dshost::Model {
  public:
@@ -59,41 +55,29 @@ class Gpt : public dshost::Model {
       : Model(host),
         format_(format_of(host)),
         shape_(shape_of(host, format_)),
-        window_(host.option<std::optional<int64_t>>("window").value_or(shape_.context)) {
-    if (window_ > shape_.context) {
-      throw UsageError(
-          c10::str("--model.window ", window_, " is more than --model.context ", shape_.context));
-    }
-  }
+        samples_(host, format_, window_of(host, shape_), shape_.vocabulary) {}
 
   int64_t open(Split split) override {
-    if (split == Split::kPredict) {
-      prompt_ = encode_prompt(host().option<std::string>("prompt"), format_, shape_.vocabulary);
-      return host().option<int64_t>("samples");
-    }
-    return (part_of(split) = split == Split::kTrain ? training_part() : held_out_part()).count;
+    if (split != Split::kPredict) return samples_.open(split);
+    prompt_ = encode_prompt(host().option<std::string>("prompt"), format_, shape_.vocabulary);
+    return host().option<int64_t>("samples");
   }
 
   const int32_t* lengths(Split split) override {
-    return split == Split::kPredict ? nullptr : part_of(split).lengths().data();
+    return split == Split::kPredict ? nullptr : samples_.lengths(split).data();
   }
 
   void load(const dshost::BatchRequest& request) override {
     if (request.split() == Split::kPredict) {
       load_prompts(request);
     } else {
-      load_samples(request, part_of(request.split()));
+      samples_.load(request);
     }
   }
 
   void build(dshost::Builder& builder) override {
     network_.emplace(shape_, builder);
-    auto length = static_cast<double>(window_);
-    if (train_.count > 0) {
-      const auto lengths = train_.lengths();
-      length =
-          std::accumulate(lengths.begin(), lengths.end(), 0.0) / static_cast<double>(train_.count);
-    }
+    const double length = samples_.mean_length();
     traits().weight_per_sample = length;
     traits().flops_per_weight = shape_.flops_per_token(length);
   }
@@ -113,60 +97,6 @@ class Gpt : public dshost::Model {
   }
 
  private:
-  using Path = std::optional<std::string>;
-
-  Part& part_of(Split split) { return split == Split::kTrain ? train_ : held_out_; }
-
-  const Corpus& corpus() {
-    if (corpus_) return *corpus_;
-    const Path path = host().option<Path>("data");
-    if (!path) throw UsageError("gpt needs a file to read: pass --model.data FILE");
-    return corpus_.emplace(*path, format_, window_, shape_.vocabulary);
-  }
-
-  Part training_part() {
-    const Corpus& all = corpus();
-    const int64_t count =
-        all.size() - (host().option<Path>("val-data") ? 0 : held_out_part().count);
-    if (count < 1) {
-      throw std::runtime_error(
-          c10::str("cannot use ", all.path().string(), ": it is too short, with ", all.size(),
-                   " sample(s), to both train and validate on; lower --model.window, or pass ",
-                   "--model.val-fraction 0"));
-    }
-    return {.corpus = &all, .count = count};
-  }
-
-  Part held_out_part() {
-    if (const Path path = host().option<Path>("val-data")) {
-      if (!val_corpus_) val_corpus_.emplace(*path, format_, window_, shape_.vocabulary);
-      return {.corpus = &*val_corpus_, .count = val_corpus_->size()};
-    }
-    const Corpus& all = corpus();
-    const auto fraction = host().option<double>("val-fraction");
-    const int64_t share = std::llround(fraction * static_cast<double>(all.size()));
-    const int64_t count = fraction > 0 ? std::max<int64_t>(share, 1) : 0;
-    return {.corpus = &all, .first = all.size() - count, .count = count};
-  }
-
-  // Padding comes last, where causal attention hides it from every real token: no mask is needed.
-  static void load_samples(const dshost::BatchRequest& request, const Part& part) {
-    int64_t longest = 0;
-    for (const int64_t key : request.keys()) {
-      longest = std::max<int64_t>(longest, part.lengths()[key]);
-    }
-    const std::vector<int64_t> shape{request.size(), longest};
-    auto* inputs = static_cast<int64_t*>(request.allocate("inputs", "I64", shape));
-    auto* targets = static_cast<int64_t*>(request.allocate("targets", "I64", shape));
-    std::fill_n(inputs, request.size() * longest, 0);
-    std::fill_n(targets, request.size() * longest, kIgnored);
-    for (const int64_t key : request.keys()) {
-      part.corpus->read(part.first + key, inputs, targets);
-      inputs += longest;
-      targets += longest;
-    }
-  }
-
   void load_prompts(const dshost::BatchRequest& request) const {
     const auto count = host().option<int64_t>("new-tokens");
     auto* prompts = static_cast<int64_t*>(
@@ -202,11 +132,7 @@ class Gpt : public dshost::Model {
 
   Format format_;
   Shape shape_;
-  int64_t window_;
-  std::optional<Corpus> corpus_;
-  std::optional<Corpus> val_corpus_;
-  Part train_;
-  Part held_out_;
+  Samples samples_;
   std::vector<int64_t> prompt_;
   std::optional<Network> network_;
 };

@@ -5,6 +5,7 @@
 
 #include <cmath>
 #include <dshost/sdk/builder.hpp>
+#include <span>
 #include <string>
 #include <vector>
 
