@@ -47,6 +47,11 @@ add_subdirectory(core)
 add_subdirectory(host)
 dshost_add_folders(plugins/*/*)
 
+# Everything but the tests.
+add_custom_target(product)
+get_property(plugins GLOBAL PROPERTY DSHOST_PLUGIN_TARGETS)
+add_dependencies(product dshost dshost_core ${plugins})
+
 if(DSHOST_TESTS)
   enable_testing()
   add_subdirectory(tests)

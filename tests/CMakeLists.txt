@@ -17,7 +17,7 @@ endfunction()
 dshost_add_folders(unit/*)
 dshost_add_folders(plugins/*)
 
-set(DSHOST_TEST_PYTHON "" CACHE FILEPATH "A Python with tests/requirements.txt, for end-to-end tests")
+set(DSHOST_TEST_PYTHON "" CACHE FILEPATH "A Python with packaging/python-test.txt, for end-to-end tests")
 if(DSHOST_TEST_PYTHON)
   file(GLOB scripts CONFIGURE_DEPENDS e2e/test_*.py)
   foreach(script IN LISTS scripts)

@@ -1,6 +1,5 @@
 #include "core/loop/checkpointer.hpp"
 
-#include <cmath>
 #include <dshost/sdk/tensor.hpp>
 
 #include "core/loop/generators.hpp"
@@ -17,17 +16,6 @@ constexpr const char* kRequestsKey = ".requests";
 
 std::string generator_key(int32_t rank, size_t index) {
   return rank_key(rank, ".generator." + std::to_string(index));
-}
-
-// A plain loop, since ATen would start a second team of threads beside the training's.
-void refuse_non_finite(const Weight& weight, const at::Tensor& copy) {
-  if (copy.scalar_type() != at::kFloat) return;
-  // A mask may hold infinities on purpose.
-  const bool allows_infinity = weight.pass == DSH_NO_PASS;
-  const auto is_bad = [&](float x) { return allows_infinity ? std::isnan(x) : !std::isfinite(x); };
-  if (std::ranges::any_of(std::span(copy.const_data_ptr<float>(), copy.numel()), is_bad)) {
-    throw std::runtime_error("'" + weight.name() + "' is not finite");
-  }
 }
 
 }  // namespace
@@ -50,6 +38,8 @@ Checkpointer::Checkpointer(Context& context, const Network& network,
 void Checkpointer::save(uint32_t reasons) {
   context_->events.enter(Activity::kSaving);
   writer_->wait();
+  // A step can be saved twice, and no rank may stage it again while rank 0 still commits it.
+  context_->ranks().barrier();
 
   LoopState& state = context_->state;
   store::CheckpointInfo info{.step = state.step,

@@ -8,12 +8,31 @@ namespace dshost {
 
 using nlohmann::json;
 
+namespace {
+
+// When and how a metric is measured matters once a schedule follows it.
+void add_cadence_of_monitored_metrics(const Context& context, json& result) {
+  for (const Instance& plugin : context.plugins.all()) {
+    if (plugin.kind != "schedule") continue;
+    const auto monitor = context.settings.find<std::string>(plugin.scope + ".monitor");
+    if (!monitor) continue;
+    const auto names = monitor->starts_with("train/")
+                           ? std::vector{"log-every"}
+                           : std::vector{"val-every", "val-every-epochs", "limit-val-batches"};
+    for (const char* name : names) result[name] = context.job.settings.at(name);
+  }
+}
+
+}  // namespace
+
 json describe_conditions(const Context& context, int64_t training_samples) {
   json result = context.job.result_settings;
   result["training samples"] = training_samples;
   // They decide only how a run begins.
   result.erase("init-from");
   result.erase("init-partial");
+
+  add_cadence_of_monitored_metrics(context, result);
 
   const Instance& strategy = context.plugins.of_kind("strategy");
   json rounding{{"ranks", context.run().world_size},

@@ -75,6 +75,11 @@ int64_t DataSource::open(int32_t split) {
         c10::str("'", instance().name, "' reports ", info.samples, " samples"));
   }
 
+  if (int64_t cursor = 0, key = 0;
+      info.samples == DSH_STREAM && scan(split, cursor, {&key, 1}) == 0) {
+    info.samples = 0;
+  }
+
   // Ranks that count differently would fall out of step, and hang or repeat samples.
   const std::vector<std::string> counts = context_->ranks().gather(std::to_string(info.samples));
   const auto odd = std::ranges::find_if(counts, [&](const auto& n) { return n != counts.front(); });
@@ -93,13 +98,17 @@ std::unique_ptr<Sampler> DataSource::make_sampler(int32_t split) {
     source.lengths = {info.lengths, static_cast<size_t>(info.samples)};
   }
   source.scan = [this, split](int64_t& cursor, std::span<int64_t> keys) {
-    const std::scoped_lock lock(one_at_a_time_);
-    uint64_t count = keys.size();
-    data_.call_unattributed(&dsh_data::scan, split, &cursor, keys.data(), &count);
-    return count;
+    return scan(split, cursor, keys);
   };
   const SamplerSettings settings = sampler_settings(*context_, split, !source.lengths.empty());
   return dshost::make_sampler(settings, std::move(source));
+}
+
+size_t DataSource::scan(int32_t split, int64_t& cursor, std::span<int64_t> keys) {
+  const std::scoped_lock lock(one_at_a_time_);
+  uint64_t count = keys.size();
+  data_.call_unattributed(&dsh_data::scan, split, &cursor, keys.data(), &count);
+  return std::min<size_t>(count, keys.size());
 }
 
 void DataSource::load(int32_t split, int64_t epoch, Batch& batch) {

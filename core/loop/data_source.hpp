@@ -38,6 +38,8 @@ class DataSource {
   void load(int32_t split, int64_t epoch, Batch& batch);
 
  private:
+  size_t scan(int32_t split, int64_t& cursor, std::span<int64_t> keys);
+
   Context* context_;
   Interface<dsh_data> data_;
   std::map<int32_t, dsh_split> splits_;

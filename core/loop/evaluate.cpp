@@ -104,7 +104,8 @@ int evaluate(Context& context, Network& network) {
   if (finished) predictions.write(context.job.output_dir);
   if (context.leads()) directory.write_summary(finished ? "finished" : "stopped", summary);
   context.ranks().barrier();
-  context.events.emit({.type = DSH_EVENT_RUN_END, .flags = finished ? 0 : uint32_t{DSH_FLAG_SUSPENDED}});
+  context.events.emit(
+      {.type = DSH_EVENT_RUN_END, .flags = finished ? 0 : uint32_t{DSH_FLAG_SUSPENDED}});
   return finished ? kExitFinished : kExitSuspended;
 }
 

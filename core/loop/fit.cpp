@@ -70,7 +70,8 @@ void conclude(Context& context, const Network& network, const RunDirectory& dire
   summary["stopped_early"] = context.state.stopped_early;
   if (context.leads()) directory.write_summary(finished ? "finished" : "stopped", summary);
   context.ranks().barrier();
-  context.events.emit({.type = DSH_EVENT_RUN_END, .flags = finished ? 0 : uint32_t{DSH_FLAG_SUSPENDED}});
+  context.events.emit(
+      {.type = DSH_EVENT_RUN_END, .flags = finished ? 0 : uint32_t{DSH_FLAG_SUSPENDED}});
 }
 
 }  // namespace
@@ -118,7 +119,8 @@ int fit(Context& context, Network& network, CheckpointWriter& writer) {
     context.host.info("resuming from " + checkpoint->path().string());
     load_plugin_state(context, *checkpoint);
   }
-  context.events.emit({.type = DSH_EVENT_RUN_START, .flags = checkpoint ? uint32_t{DSH_FLAG_RESUMED} : 0});
+  context.events.emit(
+      {.type = DSH_EVENT_RUN_START, .flags = checkpoint ? uint32_t{DSH_FLAG_RESUMED} : 0});
   if (checkpoint) checkpointer.restore_generators(*checkpoint);
 
   const Outcome outcome = loop.run(checkpoint.has_value());

@@ -47,11 +47,11 @@ bool Trainer::run_pass(int32_t pass, const StepBatches& step) {
       reduce(pass, accumulator_.run(pass, step.batches, factor, pass_meters_));
 
   context_->events.enter(Activity::kUpdating);
-  const double unscale = 1 / (factor * totals.weight);
-  const double norm = gradient_norm(pass) * unscale;
+  if (totals.weight != 0) scale_gradients(pass, 1 / (factor * totals.weight));
+  const double norm = gradient_norm(pass);
   const bool admitted = admits(totals, norm);
   if (admitted) {
-    update(pass, unscale, norm);
+    update(pass, norm);
     Meters& meters = context_->training_meters;
     meters.add(pass_meters_);
     if (context_->leads()) {
@@ -113,16 +113,14 @@ bool Trainer::admits(const Tally::Totals& totals, double norm) {
   return false;
 }
 
-void Trainer::update(int32_t pass, double unscale, double norm) {
-  // Unscaling and clipping are one multiplication, unless a listener must see what lies between.
-  double factor = unscale;
+// Unscaling and clipping stay two multiplications: merging them whenever nobody listens in between
+// would let a callback that only watches change how the run rounds.
+void Trainer::update(int32_t pass, double norm) {
   if (context_->events.wanted(DSH_EVENT_BEFORE_UPDATE)) {
-    scale_gradients(pass, std::exchange(factor, 1));
     context_->events.emit({.type = DSH_EVENT_BEFORE_UPDATE, .pass = pass});
     if (clip_norm_) norm = gradient_norm(pass);
   }
-  if (clip_norm_) factor *= std::min(1.0, *clip_norm_ / (norm + 1e-6));  // as PyTorch clips
-  scale_gradients(pass, factor);
+  if (clip_norm_) scale_gradients(pass, std::min(1.0, *clip_norm_ / (norm + 1e-6)));  // as PyTorch
 
   Row& values = context_->state.step_values;
   for (Optimizer& optimizer : optimizers_) {

@@ -27,7 +27,7 @@ class Trainer {
   Tally::Totals reduce(int32_t pass, const Accumulator::Sums& sums);
   [[nodiscard]] double gradient_norm(int32_t pass) const;
   bool admits(const Tally::Totals& totals, double norm);
-  void update(int32_t pass, double unscale, double norm);
+  void update(int32_t pass, double norm);
   void scale_gradients(int32_t pass, double factor) const;
   void count_step(bool updated);
 

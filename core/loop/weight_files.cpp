@@ -2,6 +2,7 @@
 
 #include <xxhash.h>
 
+#include <cmath>
 #include <dshost/sdk/tensor.hpp>
 #include <iomanip>
 #include <set>
@@ -119,6 +120,17 @@ void load_weights(const Context& context, const Network& network, const store::T
   }
 }
 
+// A plain loop, since ATen would start a second team of threads beside the training's.
+void refuse_non_finite(const Weight& weight, const at::Tensor& copy) {
+  if (copy.scalar_type() != at::kFloat) return;
+  // A mask may hold infinities on purpose.
+  const bool allows_infinity = weight.pass == DSH_NO_PASS;
+  const auto is_bad = [&](float x) { return allows_infinity ? std::isnan(x) : !std::isfinite(x); };
+  if (std::ranges::any_of(std::span(copy.const_data_ptr<float>(), copy.numel()), is_bad)) {
+    throw std::runtime_error("the weight '" + weight.name() + "' is not finite");
+  }
+}
+
 void load_initial_weights(Context& context, const Network& network) {
   const auto path = context.settings.find<std::string>("init-from");
   if (!path) return;
@@ -130,6 +142,11 @@ void load_initial_weights(Context& context, const Network& network) {
 
 void export_weights(const Context& context, const Network& network,
                     const std::filesystem::path& path) {
+  const auto fetch = [&](size_t index) {
+    const at::Tensor whole = network.read(index).cpu();
+    refuse_non_finite(network.weights()[index], whole);
+    return shared_bytes_of(whole);
+  };
   std::vector<store::Piece> pieces;
   for (size_t index = 0; index < network.weights().size(); ++index) {
     const Weight& weight = network.weights()[index];
@@ -139,7 +156,7 @@ void export_weights(const Context& context, const Network& network,
                         .dtype = dtype_name(weight.tensor.scalar_type()),
                         .shape = weight.shape,
                         .elements = weight.info.elements,
-                        .fetch = [&, index] { return shared_bytes_of(network.read(index)); }});
+                        .fetch = [&, index] { return fetch(index); }});
     }
   }
   if (context.leads()) {

@@ -1,4 +1,4 @@
-// The model's weights to and from safetensors. All of these are collective.
+// The model's weights to and from safetensors. Functions that take the network are collective.
 #pragma once
 
 #include <filesystem>
@@ -13,6 +13,9 @@ namespace dshost {
 // error unless `partial`; those that only it has earn a warning.
 void load_weights(const Context& context, const Network& network, const store::TensorSet& source,
                   const std::string& origin, bool partial);
+
+// Throws if `copy`, the CPU copy of all or part of the weight, must not be published.
+void refuse_non_finite(const Weight& weight, const at::Tensor& copy);
 
 // Applies --init-from, if it is set.
 void load_initial_weights(Context& context, const Network& network);

@@ -86,3 +86,14 @@ def wait_until(condition, seconds=60):
     while not condition():
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.01)
+
+
+def fingerprint(run):
+    """All that must be the same whether or not a run was interrupted."""
+    folder = run.directory / "checkpoints"
+    kept = {
+        path.name: [(path / f"{part}.safetensors").read_bytes() for part in ("model", "optimizer")]
+        for path in folder.glob("step-*")
+    }
+    summary = {name: value for name, value in run.summary.items() if name != "samples_per_second"}
+    return summary, run.history(), (folder / "best").resolve().name, kept

@@ -1,0 +1,111 @@
+"""validate, test, predict and --init-from."""
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from harness import Run, dshost, fit
+from twins import Toy, assert_same_weights, toy_data, weights
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    # A rate this high makes an early checkpoint the best one.
+    job = ["toy", "--plugin", "ckpt", "--val-every", 5, "--optim.lr", 0.3, "--max-steps", 40]
+    return fit(tmp_path_factory.mktemp("trained"), *job)
+
+
+def toy_from(path):
+    toy = Toy()
+    toy.load_state_dict(load_file(path))
+    return toy.eval()
+
+
+def evaluate(command, directory, *arguments, status=0):
+    result = dshost(
+        command, "toy", "--run-dir", directory, "--threads", 1, *arguments, status=status
+    )
+    inner = directory / command
+    return Run(inner if inner.exists() else directory, result.stderr)
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("samples", [1, 11])
+def test_metrics_count_each_sample_once_on_any_ranks(trained, ranks, samples):
+    options = ["--devices", ranks, "--batch-size", 3, "--model.val-samples", samples]
+    run = evaluate("validate", trained.directory, *options)
+    toy, keys = toy_from(trained.directory / "model.safetensors"), torch.arange(samples)
+    x, y = toy_data(keys, train=False)
+    assert run.summary["samples"] == samples
+    assert run.summary["metrics"] == pytest.approx(
+        {
+            "val/loss": toy.loss(keys, train=False).item(),
+            "val/accuracy": (toy(x, keys).argmax(1) == y).sum().item() / samples,
+        },
+        abs=1e-6,
+    )
+
+
+def test_testing_the_best_checkpoint_gives_its_score_and_leaves_the_run_alone(trained):
+    before = (trained.summary, trained.rows, trained.config, trained.checkpoints)
+    best = min((row for row in trained.rows if "val/loss" in row), key=lambda row: row["val/loss"])
+    assert best["step"] != trained.summary["step"]
+    run = evaluate("test", trained.directory, "--resume", "best")
+    assert run.summary["metrics"]["test/loss"] == best["val/loss"]
+    assert [row["step"] for row in run.rows] == [best["step"]]
+    assert before == (trained.summary, trained.rows, trained.config, trained.checkpoints)
+
+
+@pytest.mark.parametrize("options", [[], ["--devices", 3], ["--devices", 2, "--model.stream"]])
+def test_predictions_are_in_data_order_each_once(trained, options):
+    run = evaluate("predict", trained.directory, "--batch-size", 7, *options)
+    predictions, keys = load_file(run.directory / "predictions.safetensors"), torch.arange(43)
+    assert predictions["key"].tolist() == keys.tolist()
+    expected = toy_from(trained.directory / "model.safetensors")(toy_data(keys, False)[0], keys)
+    torch.testing.assert_close(predictions["logits"], expected)
+
+
+def test_evaluating_without_weights_is_refused_unless_asked_for(tmp_path):
+    assert "no weights to evaluate" in evaluate("validate", tmp_path, status=2).stderr
+    assert evaluate("validate", tmp_path, "--resume", "never").summary["metrics"]["val/loss"] > 1
+
+
+def test_evaluating_with_other_model_settings_warns(trained):
+    assert (
+        "model.dropout: 0.0 -> 0.5"
+        in evaluate("test", trained.directory, "--model.dropout", 0.5).stderr
+    )
+
+
+def start_from(directory, source, *options, status=0):
+    return fit(
+        directory / "run", "toy", "--max-steps", 0, "--init-from", source, *options, status=status
+    )
+
+
+@pytest.mark.parametrize("source", [".", "checkpoints/last", "model.safetensors"])
+def test_init_from_takes_the_weights_and_nothing_else(tmp_path, trained, source):
+    run = start_from(tmp_path, trained.directory / source, "--devices", 2)
+    assert (run.summary["step"], run.weights_hash) == (0, trained.weights_hash)
+
+
+def test_init_from_converts_types_and_bridges_a_wrappers_prefix(tmp_path, trained):
+    halves = {name: tensor.bfloat16() for name, tensor in weights(trained).items()}
+    save_file(
+        {f"module.{name}": tensor for name, tensor in halves.items()}, tmp_path / "w.safetensors"
+    )
+    run = start_from(tmp_path, tmp_path / "w.safetensors")
+    assert_same_weights(weights(run), {name: tensor.float() for name, tensor in halves.items()}, 0)
+
+
+def test_init_from_lists_missing_extra_and_misshapen_tensors(tmp_path, trained):
+    source = weights(trained) | {"stray": torch.ones(1), "output.bias": torch.ones(7)}
+    del source["hidden.bias"]
+    save_file(source, tmp_path / "w.safetensors")
+    refused = start_from(tmp_path, tmp_path / "w.safetensors", status=2)
+    allowed = start_from(tmp_path, tmp_path / "w.safetensors", "--init-partial")
+    for run in (refused, allowed):
+        assert "missing (1): hidden.bias" in run.stderr
+        assert "output.bias is [7] there and [4] here" in run.stderr
+        assert "extra, and ignored (1): stray" in run.stderr
+    assert weights(allowed)["input.weight"].equal(source["input.weight"])

@@ -1,0 +1,15 @@
+# Each header of the ABI must compile by itself, as strict C and as C++.
+file(GLOB headers CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/plugin_api/include/dshost/*.h)
+foreach(header IN LISTS headers)
+  get_filename_component(name ${header} NAME_WE)
+  foreach(language c cpp)
+    set(source ${CMAKE_CURRENT_BINARY_DIR}/${name}.${language})
+    file(CONFIGURE OUTPUT ${source} CONTENT "#include <dshost/${name}.h>\n")
+    list(APPEND sources ${source})
+  endforeach()
+endforeach()
+
+add_library(abi_headers OBJECT ${sources})
+set_target_properties(abi_headers PROPERTIES C_EXTENSIONS OFF)
+target_compile_options(abi_headers PRIVATE -pedantic-errors)
+target_link_libraries(abi_headers PRIVATE dshost::api)
