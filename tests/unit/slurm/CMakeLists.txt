@@ -1,0 +1,1 @@
+dshost_add_unit_test(slurm_test SOURCES slurm_test.cpp LIBRARIES slurm_client)
