@@ -100,9 +100,8 @@ def bench_mlp(folder: Path, rounds: int) -> None:
             losses[name] = result["loss"]
 
     print(f"\nmlp, batch 64, one rank, one thread, {steps} steps")
-    print(
-        "| Trainer | Samples a second | ms a step | dshost's lead | Mean loss |\n|---|---|---|---|---|"
-    )
+    print("| Trainer | Samples a second | ms a step | dshost's lead | Mean loss |")
+    print("|---|---|---|---|---|")
     lead = {name: median(rates["dshost"]) / median(values) for name, values in rates.items()}
     for name, values in rates.items():
         figures = f"{spread(values, ',.0f')} | {64e3 / median(values):.2f} | {lead[name]:.2f}x"

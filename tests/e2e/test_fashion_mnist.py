@@ -1,4 +1,4 @@
-"""The main job on real data: its accuracy, and its agreement with PyTorch on any number of ranks."""
+"""The main job on real data: its accuracy, and its agreement with PyTorch on any ranks."""
 
 import gzip
 import struct
