@@ -11,8 +11,8 @@ add_library(dshost_host STATIC
   # What will run
   choice.cpp plan.cpp selection.cpp settings.cpp settings_json.cpp topology.cpp
   # Running it
-  commands.cpp discovery.cpp host_table.cpp launcher.cpp library.cpp log.cpp postmortem.cpp
-  rank.cpp rendezvous.cpp run_directory.cpp signals.cpp supervisor.cpp)
+  bulletin.cpp commands.cpp discovery.cpp host_table.cpp launcher.cpp library.cpp log.cpp
+  postmortem.cpp rank.cpp rendezvous.cpp restart.cpp run_directory.cpp signals.cpp supervisor.cpp)
 target_compile_definitions(dshost_host PRIVATE BOOST_DLL_USE_STD_FS)
 set_source_files_properties(listing.cpp PROPERTIES
   COMPILE_DEFINITIONS DSHOST_VERSION="${PROJECT_VERSION}")

@@ -10,6 +10,7 @@ Choice choose(const Registry& registry, const std::string& reference, std::optio
   Choice choice{.file = file,
                 .reference = is_path(reference) ? file->path.string() : file->manifest.name,
                 .scope = file->manifest.scope(),
+                .implied_level = level,
                 .level = level};
   const auto alias = file->manifest.aliases.find(reference);
   if (alias != file->manifest.aliases.end()) choice.implied = alias->second;

@@ -15,7 +15,8 @@ struct Choice {
   std::string reference;  // its name, or its absolute path if it was given by path
   std::string scope;
   std::vector<Assignment> implied;  // by the alias that named it
-  size_t level = 0;                 // of the layer that named it
+  size_t implied_level = 0;         // of the layer that holds that alias
+  size_t level = 0;                 // of the highest layer that named it
 
   const Manifest& manifest() const { return file->manifest; }
 };

@@ -15,7 +15,9 @@ constexpr int kMostProcesses = 1 << 20;
 constexpr int kLastPort = 65535;
 
 Placement checked(const dsh_placement& given) {
-  Placement placement{.job_id = given.job_id == nullptr ? "" : given.job_id};
+  Placement placement{.job_id = given.job_id == nullptr ? "" : given.job_id,
+                      .cores = std::max(given.cores, 0),
+                      .restarted = given.restarted != 0};
   if (given.process_count == 0 || given.process_count == 1) return placement;
   placement.process_count = given.process_count;
   placement.process = given.process;

@@ -5,6 +5,7 @@
 #include "core/store/durable_file.hpp"
 #include "host/discovery.hpp"
 #include "host/log.hpp"
+#include "host/restart.hpp"
 #include "host/supervisor.hpp"
 
 namespace dshost::host {
@@ -55,21 +56,16 @@ void publish(const Failure& failure, const RankEnd* leader, const RunDirectory& 
   }
 }
 
-// Until the run has a checkpoint of its own, one that the user named is still the newest.
-void resume_from_newest(Plan& plan, const RunDirectory& directory) {
-  const bool keeps_named = is_path(plan.settings.text("resume")) &&
-                           !std::filesystem::exists(directory.path() / "checkpoints" / "last");
-  if (plan.command == "fit" && !keeps_named) plan.settings.set("resume", std::string("auto"));
-}
-
 int run_with_restarts(Plan& plan, RunDirectory& directory, Rendezvous rendezvous,
                       const StopSignals& signals) {
   const int64_t allowed = std::get<int64_t>(plan.settings["max-restarts"]);
+  Bulletin bulletin(directory.logs(), plan.topology);
   for (int64_t restarts = 0;; ++restarts) {
     const std::vector<RankEnd> ends =
-        supervise_ranks(plan, directory, std::exchange(rendezvous, {}), signals);
+        supervise_ranks(plan, directory, std::exchange(rendezvous, {}), signals, bulletin);
     const RankEnd* leader = leader_that_began(ends);
-    const std::optional<Failure> failure = find_root_cause(ends);
+    const std::optional<Failure> failure =
+        signals.must_quit() ? find_root_cause(ends) : bulletin.conclude(ends);
     if (!failure) return std::ranges::max(ends, {}, &RankEnd::exit_status).exit_status;
     if (signals.must_quit()) {
       publish({.rank = ends.front().rank, .report = "quit by a second Ctrl-C, without saving"},
@@ -96,6 +92,7 @@ int launch(const std::string& program, const Request& request, const StopSignals
   // The lock comes first: a second start of a running job should hear of that, not of its port.
   RunDirectory directory(plan);
   plan.settings.set("run-dir", directory.path().string());
+  if (began_before_requeue(plan, directory)) resume_from_newest(plan, directory);
   Rendezvous rendezvous;
   try {
     rendezvous = open_rendezvous(plan.topology);

@@ -41,8 +41,7 @@ std::string general_key(const std::string& scope, const std::string& name) {
   return scoped(scope.substr(0, scope.find('.')), name);
 }
 
-Layers::Layers(std::vector<Layer> files, Layer flags)
-    : layers_{{.source = Source::kModel}, {.source = Source::kAlias, .origin = "an alias"}} {
+Layers::Layers(std::vector<Layer> files, Layer flags) : layers_{{.source = Source::kModel}} {
   for (Layer& file : files) layers_.push_back(std::move(file));
   layers_.push_back(std::move(flags));
 }

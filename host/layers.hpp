@@ -24,7 +24,7 @@ struct Assignment {
   bool operator==(const Assignment&) const = default;
 };
 
-enum class Source : uint8_t { kModel, kAlias, kFile, kFlags };
+enum class Source : uint8_t { kModel, kFile, kFlags };
 
 struct Layer {
   Source source = Source::kFlags;
@@ -52,11 +52,10 @@ inline bool is_path(std::string_view text) {
 // "optim.lr" for "optim.critic.lr" in the scope "optim.critic"; otherwise the full name.
 std::string general_key(const std::string& scope, const std::string& name);
 
-// Lowest first: the model's defaults, what aliases imply, the config files in order, the flags.
+// Lowest first: the model's defaults, the config files in order, the flags.
 class Layers {
  public:
   static constexpr size_t kModelDefaults = 0;
-  static constexpr size_t kAliases = 1;
 
   struct Found {
     size_t level;

@@ -49,6 +49,8 @@ Log::Log(const std::filesystem::path& file, int rank, int world_size)
       console_level_(rank == 0 ? DSH_LOG_INFO : DSH_LOG_WARNING) {
   file_->set_pattern("%Y-%m-%d %H:%M:%S.%e %l %v");
   file_->set_level(spdlog::level::debug);
+  // On a full disk, the writes that matter report it.
+  file_->set_error_handler([](const std::string&) {});
   file_->flush_on(spdlog::level::debug);  // the last line before a crash matters most
 }
 

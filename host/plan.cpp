@@ -11,6 +11,12 @@ namespace {
 
 bool offers_discovery(const Choice& choice) { return choice.manifest().cluster; }
 
+// A scheduler that binds each process has shared out the node's processors already.
+int default_threads(const Machine& machine, const Topology& topology) {
+  const int own = std::min(topology.placement.cores, machine.cores);
+  return std::max(1, own > 0 ? own / topology.ranks : machine.cores / topology.local_size());
+}
+
 // A general key such as optim.token stands for each optimizer's own.
 const Option* option_for(const std::string& key, const Plan& plan) {
   if (const Setting* setting = plan.settings.find(key)) return &setting->option;
@@ -55,7 +61,7 @@ Plan make_plan(const Request& request, const Machine& machine,
   Settings settings(std::move(layers), selection, registry, request.plugin_dirs);
   settings.set("devices", int64_t{topology.local_size()});
   if (!is_set(settings["threads"])) {
-    settings.set("threads", int64_t{std::max(1, machine.cores / topology.local_size())});
+    settings.set("threads", int64_t{default_threads(machine, topology)});
   }
   if (topology.placement.process_count > 1 && topology.placement.job_id.empty() &&
       !is_set(settings["run-dir"])) {

@@ -1,5 +1,6 @@
 #include "host/postmortem.hpp"
 
+#include <cctype>
 #include <csignal>
 
 #include "host/signals.hpp"
@@ -75,16 +76,40 @@ Failure explain_vanishing(const RankEnd& end) {
   return {.rank = end.rank, .report = report};
 }
 
-Failure explain_recorded(const RankEnd& cause, const std::vector<RankEnd>& ends) {
-  std::string report = name(cause) + " failed " + whereabouts(cause) + ": " + cause.failure;
-  if (cause.activity == Activity::kWaitingForRanks || cause.activity == Activity::kConnecting) {
-    for (const RankEnd& end : ends) {
-      if (!end.killed || recorded_a_failure(end)) continue;
-      report += "\n  " + name(end) + " never answered; it was stuck " + whereabouts(end);
-    }
+bool was_waiting(const RankEnd& end) {
+  return end.activity == Activity::kWaitingForRanks || end.activity == Activity::kConnecting;
+}
+
+// A strategy or a model also waits for other ranks within a pass. Only the words tell that.
+bool timed_out(const RankEnd& end) {
+  std::string text = end.failure;
+  for (char& c : text) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  return text.find("timed out") != std::string::npos || text.find("timeout") != std::string::npos;
+}
+
+std::string describe_hang(const RankEnd& end) {
+  return (end.stopped ? "it was stopped by a signal " : "it was stuck ") + whereabouts(end);
+}
+
+// One that is itself waiting is no cause, unless it has been stopped.
+std::string name_the_silent(const std::vector<RankEnd>& ends) {
+  std::string lines;
+  for (const RankEnd& end : ends) {
+    if (!end.killed || recorded_a_failure(end) || (was_waiting(end) && !end.stopped)) continue;
+    lines += "\n  " + name(end) + " never answered; " + describe_hang(end);
   }
+  return lines;
+}
+
+Failure explain_recorded(const RankEnd& cause, const std::vector<RankEnd>& ends) {
   const bool is_usage = cause.signal == 0 && cause.exit_status == kExitUsage;
-  return {cause.rank, is_usage ? kExitUsage : kExitFailed, report};
+  Failure failure{cause.rank, is_usage ? kExitUsage : kExitFailed,
+                  name(cause) + " failed " + whereabouts(cause) + ": " + cause.failure};
+  if (!is_usage && (was_waiting(cause) || timed_out(cause))) {
+    failure.blame = Blame::kOthers;
+    failure.report += name_the_silent(ends);
+  }
+  return failure;
 }
 
 }  // namespace
@@ -102,9 +127,16 @@ std::optional<Failure> find_root_cause(const std::vector<RankEnd>& ends) {
   if (const auto end = std::ranges::find_if(ends, &RankEnd::killed); end != ends.end()) {
     return Failure{.rank = end->rank,
                    .report = name(*end) + " did not end within --timeout of the other ranks; " +
-                             "it was stuck " + whereabouts(*end)};
+                             describe_hang(*end),
+                   .blame = Blame::kStuck};
   }
   return std::nullopt;
+}
+
+std::string describe_for_others(const std::vector<RankEnd>& ends) {
+  const std::optional<Failure> failure = find_root_cause(ends);
+  return failure && failure->blame == Blame::kOwn ? "\n  " + failure->report
+                                                  : name_the_silent(ends);
 }
 
 }  // namespace dshost::host

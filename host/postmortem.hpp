@@ -1,6 +1,7 @@
 // When one rank falls the others follow. This picks the one root cause and words it.
 #pragma once
 
+#include <chrono>
 #include <optional>
 #include <string>
 #include <vector>
@@ -9,12 +10,16 @@
 
 namespace dshost::host {
 
+// After one rank has fallen, the others get this long to notice and flush.
+inline constexpr std::chrono::seconds kGrace{2};
+
 // How one rank ended, with the last state of its page.
 struct RankEnd {
   int rank = 0;
   int exit_status = 0;
   int signal = 0;         // that ended it, if one did
   bool killed = false;    // by the launcher
+  bool stopped = false;   // by a signal such as SIGSTOP
   bool returned = false;  // see RankPage
   int64_t failed_at_ns = 0;
   std::string failure;
@@ -31,13 +36,24 @@ struct RankEnd {
   }
 };
 
+enum class Blame : uint8_t {
+  kOwn,     // the rank crashed or failed
+  kOthers,  // it was waiting for other ranks
+  kStuck    // it had to be killed
+};
+
 struct Failure {
   int rank = 0;
   int exit_status = kExitFailed;
   std::string report;
+  Blame blame = Blame::kOwn;
 };
 
 // `ends` are in the order in which the ranks ended. Nothing if all were orderly.
 std::optional<Failure> find_root_cause(const std::vector<RankEnd>& ends);
+
+// What these ranks add to another launcher's report, as indented lines that each follow a line
+// break. Empty if they were only waiting.
+std::string describe_for_others(const std::vector<RankEnd>& ends);
 
 }  // namespace dshost::host

@@ -74,7 +74,7 @@ RunDirectory::RunDirectory(const Plan& plan) : path_(intended_run_directory(plan
     if (::access(output_.c_str(), W_OK) != 0) refuse_unwritable(output_, errno_text());
     if (placement.process == 0) lock();
     // Other processes may get here first, or not share process 0's file system.
-    fs::create_directory(output_ / kLogFolder);
+    fs::create_directory(logs());
   } catch (const fs::filesystem_error& error) {
     refuse_unwritable(path_, error.code().message());
   }
@@ -113,8 +113,10 @@ void RunDirectory::lock() {
   }
 }
 
+fs::path RunDirectory::logs() const { return output_ / kLogFolder; }
+
 fs::path RunDirectory::log_file(int rank) const {
-  return output_ / kLogFolder / ("rank-" + std::to_string(rank) + ".log");
+  return logs() / ("rank-" + std::to_string(rank) + ".log");
 }
 
 void RunDirectory::discard_if_unused() {

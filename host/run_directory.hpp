@@ -20,6 +20,7 @@ class RunDirectory {
   const std::filesystem::path& path() const { return path_; }
   // Where this command writes; see Job::output_dir.
   const std::filesystem::path& output() const { return output_; }
+  std::filesystem::path logs() const;
   std::filesystem::path log_file(int rank) const;
 
   // For a forked rank, so that the lock ends with the launcher. The launcher's hold is unaffected.

@@ -18,12 +18,15 @@ std::string name_for(const Registry& registry, const std::string& reference) {
 }
 
 void name_again(Choice& earlier, const Choice& later) {
-  if (earlier.level == later.level && !earlier.implied.empty() && !later.implied.empty() &&
-      earlier.implied != later.implied) {
+  if (earlier.implied_level == later.implied_level && !earlier.implied.empty() &&
+      !later.implied.empty() && earlier.implied != later.implied) {
     throw UsageError(quote(later.manifest().name) +
                      " was named by two aliases that disagree; keep one");
   }
-  if (!later.implied.empty()) earlier.implied = later.implied;
+  if (!later.implied.empty()) {
+    earlier.implied = later.implied;
+    earlier.implied_level = later.implied_level;
+  }
   earlier.level = std::max(earlier.level, later.level);
 }
 

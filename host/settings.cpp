@@ -6,9 +6,19 @@
 namespace dshost::host {
 namespace {
 
+// An alias speaks in the layer that names it, where an explicit setting wins.
+void add_implied(Layers& layers, const Choice& choice) {
+  for (Assignment implied : choice.implied) {
+    const auto given = layers.find(choice.scope, implied.key);
+    if (given && given->level >= choice.implied_level) continue;
+    implied.key = scoped(choice.scope, implied.key);
+    layers[choice.implied_level].assignments.push_back(std::move(implied));
+  }
+}
+
 bool is_given_by_user(const Layers& layers, const std::string& key) {
   const auto found = layers.find("", key);
-  return found && found->level > Layers::kAliases && found->assignment->form != Form::kNull &&
+  return found && found->level > Layers::kModelDefaults && found->assignment->form != Form::kNull &&
          found->assignment->text != "none";
 }
 
@@ -58,12 +68,7 @@ std::string help_topic(const std::string& key, const Selection& selection) {
 
 Settings::Settings(Layers layers, const Selection& selection, const Registry& registry,
                    const Names& plugin_dirs) {
-  for (const Choice& choice : selection.all()) {
-    for (Assignment implied : choice.implied) {
-      implied.key = scoped(choice.scope, implied.key);
-      layers[Layers::kAliases].assignments.push_back(std::move(implied));
-    }
-  }
+  for (const Choice& choice : selection.all()) add_implied(layers, choice);
   drop_rival_limit(layers, "max-steps", "max-epochs");
   drop_rival_limit(layers, "max-epochs", "max-steps");
 

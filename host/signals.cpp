@@ -10,7 +10,7 @@
 namespace dshost::host {
 namespace {
 
-constexpr std::array kStopSignals{SIGTERM, SIGINT, SIGUSR1};
+constexpr std::array kStopSignals{SIGTERM, SIGINT, SIGUSR1, SIGUSR2};
 
 // Wrappers such as timeout(1) pass one interrupt on twice, faster than anyone presses a key.
 constexpr int64_t kEchoNs = 50'000'000;
@@ -48,6 +48,7 @@ StopSignals::StopSignals() {
   }
   ::sigprocmask(SIG_UNBLOCK, &handled, nullptr);
   std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);  // so that a write past `ulimit -f` fails and says why
   std::signal(SIGCHLD, SIG_DFL);  // if it came ignored, the ranks' exit statuses would be lost
 }
 

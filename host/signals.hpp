@@ -1,4 +1,4 @@
-// TERM, INT and USR1 only leave a note, in memory that the launcher shares with its ranks.
+// TERM, INT, USR1 and USR2 only leave a note, in memory that the launcher shares with its ranks.
 #pragma once
 
 #include <atomic>
@@ -20,7 +20,7 @@ class StopSignals {
     std::atomic<bool> supervised{false};
   };
 
-  // Installs the handlers, and ignores SIGPIPE.
+  // Installs the handlers, and ignores SIGPIPE and SIGXFSZ.
   StopSignals();
   ~StopSignals();
 

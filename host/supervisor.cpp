@@ -6,25 +6,33 @@
 #include <csignal>
 #include <cstdio>
 #include <cstring>
+#include <tuple>
 
 #include "host/log.hpp"
 #include "host/rank.hpp"
+#include "host/restart.hpp"
 
 namespace dshost::host {
 namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// After one rank has fallen, the others get this long to notice and flush.
-constexpr std::chrono::seconds kGrace{2};
+// A rank that stands still for this part of --timeout is reported to the other launchers.
+constexpr double kStallFraction = 0.25;
 
 // What a rank notes in shared memory wakes nobody, so the launcher looks this often.
 constexpr timespec kLookInterval{.tv_sec = 0, .tv_nsec = 200'000'000};
 
 class Supervisor {
  public:
-  Supervisor(const Plan& plan, const StopSignals& signals)
-      : plan_(plan), signals_(signals), pages_(static_cast<size_t>(plan.topology.ranks)) {
+  Supervisor(const Plan& plan, RunDirectory& directory, const StopSignals& signals,
+             Bulletin& bulletin)
+      : plan_(plan),
+        directory_(directory),
+        signals_(signals),
+        bulletin_(bulletin),
+        timeout_(std::get<double>(plan.settings["timeout"])),
+        pages_(static_cast<size_t>(plan.topology.ranks)) {
     // Blocked, SIGCHLD stays pending until it is waited for, so no exit is slept through.
     ::sigemptyset(&child_ended_);
     ::sigaddset(&child_ended_, SIGCHLD);
@@ -40,7 +48,7 @@ class Supervisor {
     ::sigprocmask(SIG_UNBLOCK, &child_ended_, nullptr);
   }
 
-  void start(int index, RunDirectory& directory, Rendezvous& rendezvous) {
+  void start(int index, Rendezvous& rendezvous) {
     std::fflush(nullptr);
     const pid_t launcher = ::getpid();
     const pid_t pid = ::fork();
@@ -48,8 +56,8 @@ class Supervisor {
     if (pid == 0) {
       die_with_parent(launcher);
       ::sigprocmask(SIG_UNBLOCK, &child_ended_, nullptr);
-      directory.close_lock();
-      run_rank({plan_, directory, rendezvous, signals_.first(), index, page(index)});
+      directory_.close_lock();
+      run_rank({plan_, directory_, rendezvous, signals_.first(), index, page(index)});
     }
     running_.push_back({pid, index});
   }
@@ -57,8 +65,9 @@ class Supervisor {
   std::vector<RankEnd> wait() {
     while (!running_.empty() && !signals_.must_quit() && Clock::now() < deadline_) {
       ::sigtimedwait(&child_ended_, nullptr, &kLookInterval);
-      std::erase_if(running_,
-                    [&](const Child& child) { return reap(child, /*was_killed=*/false); });
+      for (Child& child : running_) watch(child);
+      std::erase_if(running_, [](const Child& child) { return child.has_ended; });
+      note_beginning();
       acknowledge_stop();
       tighten_deadline();
     }
@@ -67,12 +76,46 @@ class Supervisor {
   }
 
  private:
+  using Position = std::tuple<Activity, int32_t, int64_t, int64_t>;
+
   struct Child {
     pid_t pid;
     int index;
+    bool stopped = false;
+    bool has_ended = false;
+    Position position;
+    Clock::time_point moved_at = Clock::now();
   };
 
   RankPage& page(int index) const { return pages_[static_cast<size_t>(index)]; }
+
+  void watch(Child& child) {
+    int status = 0;
+    if (::waitpid(child.pid, &status, WNOHANG | WUNTRACED | WCONTINUED) > 0) {
+      child.has_ended = WIFEXITED(status) || WIFSIGNALED(status);
+      if (child.has_ended) return record_end(child, status, /*was_killed=*/false);
+      child.stopped = WIFSTOPPED(status);
+    }
+    const RankStatus& now = page(child.index).status;
+    const Position position{now.activity, now.plugin, now.step, now.samples};
+    if (std::exchange(child.position, position) != position) child.moved_at = Clock::now();
+  }
+
+  void note_beginning() {
+    if (page(0).status.began && !std::exchange(began_, true)) record_beginning(plan_, directory_);
+  }
+
+  // The ranks that have ended, failed or stood still, as if the last had been killed now.
+  std::vector<RankEnd> ranks_of_note() const {
+    std::vector<RankEnd> ranks = ends_;
+    for (const Child& child : running_) {
+      const bool stands_still = Clock::now() - child.moved_at > timeout_ * kStallFraction;
+      if (!stands_still && page(child.index).status.failed_at_ns == 0) continue;
+      ranks.push_back(read_page(child));
+      ranks.back().killed = true;
+    }
+    return ranks;
+  }
 
   void acknowledge_stop() {
     const int signal = signals_.first();
@@ -85,40 +128,42 @@ class Supervisor {
     const auto has_failed = [&](const Child& child) {
       return page(child.index).status.failed_at_ns != 0;
     };
-    if (!std::ranges::all_of(ends_, &RankEnd::is_orderly)) {
+    const bool job_has_failed = bulletin_.update(ranks_of_note());
+    if (job_has_failed || !std::ranges::all_of(ends_, &RankEnd::is_orderly)) {
       deadline_ = std::min(deadline_, Clock::now() + kGrace);
     } else if (!ends_.empty() || std::ranges::any_of(running_, has_failed)) {
       // No rank waits for one that hangs on its way out, so the launcher must.
-      const std::chrono::duration<double> timeout(std::get<double>(plan_.settings["timeout"]));
       deadline_ =
-          std::min(deadline_, Clock::now() + kGrace + std::chrono::ceil<Clock::duration>(timeout));
+          std::min(deadline_, Clock::now() + kGrace + std::chrono::ceil<Clock::duration>(timeout_));
     }
   }
 
   void kill_all() {
     for (const Child& child : running_) ::kill(child.pid, SIGKILL);
-    for (const Child& child : running_) reap(child, /*was_killed=*/true);
+    for (const Child& child : running_) {
+      int status = 0;
+      ::waitpid(child.pid, &status, 0);
+      record_end(child, status, /*was_killed=*/true);
+    }
     running_.clear();
   }
 
-  bool reap(const Child& child, bool was_killed) {
-    int status = 0;
-    if (::waitpid(child.pid, &status, was_killed ? 0 : WNOHANG) == 0) return false;
-    RankEnd end = read_page(child.index);
+  void record_end(const Child& child, int status, bool was_killed) {
+    RankEnd end = read_page(child);
     end.exit_status = WIFEXITED(status) ? WEXITSTATUS(status) : 0;
     end.signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0;
     end.killed = was_killed && end.signal == SIGKILL;
     ends_.push_back(std::move(end));
-    return true;
   }
 
   // A crashing rank may have written anything there.
-  RankEnd read_page(int index) const {
-    const RankStatus& status = page(index).status;
+  RankEnd read_page(const Child& child) const {
+    const RankStatus& status = page(child.index).status;
     const auto plugin = static_cast<size_t>(status.plugin.load());
     return {
-        .rank = plan_.topology.rank(index),
-        .returned = page(index).returned,
+        .rank = plan_.topology.rank(child.index),
+        .stopped = child.stopped,
+        .returned = page(child.index).returned,
         .failed_at_ns = status.failed_at_ns,
         .failure = {status.failure.data(), ::strnlen(status.failure.data(), status.failure.size())},
         .plugin = plugin < plan_.plugins.size() ? plan_.plugins[plugin].manifest().name : "",
@@ -130,22 +175,27 @@ class Supervisor {
   }
 
   const Plan& plan_;
+  RunDirectory& directory_;
   const StopSignals& signals_;
+  Bulletin& bulletin_;
+  std::chrono::duration<double> timeout_;
   SharedArray<RankPage> pages_;
   sigset_t child_ended_{};
   std::vector<Child> running_;
   std::vector<RankEnd> ends_;
   Clock::time_point deadline_ = Clock::time_point::max();
   bool acknowledged_ = false;
+  bool began_ = false;
 };
 
 }  // namespace
 
 std::vector<RankEnd> supervise_ranks(const Plan& plan, RunDirectory& directory,
-                                     Rendezvous rendezvous, const StopSignals& signals) {
-  Supervisor supervisor(plan, signals);
+                                     Rendezvous rendezvous, const StopSignals& signals,
+                                     Bulletin& bulletin) {
+  Supervisor supervisor(plan, directory, signals, bulletin);
   for (int index = 0; index < plan.topology.ranks; ++index) {
-    supervisor.start(index, directory, rendezvous);
+    supervisor.start(index, rendezvous);
   }
   // Rank 0 has it now. Left open here, it would go on accepting after that rank had died.
   rendezvous.listener.close();

@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "host/bulletin.hpp"
 #include "host/plan.hpp"
 #include "host/postmortem.hpp"
 #include "host/rendezvous.hpp"
@@ -13,6 +14,7 @@ namespace dshost::host {
 
 // Returns how the ranks ended, in the order in which they did. None is left, even if it throws.
 std::vector<RankEnd> supervise_ranks(const Plan& plan, RunDirectory& directory,
-                                     Rendezvous rendezvous, const StopSignals& signals);
+                                     Rendezvous rendezvous, const StopSignals& signals,
+                                     Bulletin& bulletin);
 
 }  // namespace dshost::host

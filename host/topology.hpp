@@ -17,6 +17,8 @@ struct Placement {
   int port = 0;
   std::string host;
   std::string job_id;
+  int cores = 0;  // that are this process's alone; 0 if unknown
+  bool restarted = false;
 
   bool is_single_node() const { return local_count == process_count; }
 };

@@ -4,7 +4,6 @@ import contextlib
 import ipaddress
 import os
 import re
-import shlex
 import signal
 import socket
 import struct
@@ -13,7 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from harness import Run, command, dshost, environment, fit, wait_until
+from harness import Run, command, dshost, fit, wait_until
+from processes import finish, launched, logged_step
 
 ENDLESS = ["--max-steps", 10**9, "--log-every", 1, "toy"]
 
@@ -53,26 +53,8 @@ def listening_addresses(pid):
 
 @pytest.fixture
 def start(tmp_path):
-    """Starts dshost in a process group of its own, as a shell does."""
-    launchers = []
-
-    def run(*arguments, **env):
-        launcher = subprocess.Popen(
-            command("--threads", 1, *arguments),
-            cwd=tmp_path,
-            env=environment(**{name: str(value) for name, value in env.items()}),
-            stderr=subprocess.PIPE,
-            text=True,
-            start_new_session=True,
-        )
-        launchers.append(launcher)
-        return launcher
-
-    yield run
-    for launcher in launchers:
-        launcher.kill()
-        launcher.wait()
-        launcher.stderr.close()
+    with contextlib.ExitStack() as stack:
+        yield lambda *line, **env: stack.enter_context(launched(*line, cwd=tmp_path, **env))
 
 
 @pytest.fixture
@@ -82,12 +64,6 @@ def training(start, tmp_path):
     history = tmp_path / "metrics.jsonl"
     wait_until(lambda: history.exists() and history.stat().st_size > 0)
     return launcher
-
-
-def finish(launcher, status):
-    stderr = launcher.communicate(timeout=120)[1]
-    assert launcher.returncode == status, stderr
-    return stderr
 
 
 @pytest.mark.parametrize(
@@ -230,15 +206,6 @@ def test_a_closed_pipe_does_not_end_the_run(start, tmp_path):
     assert launcher.wait(timeout=120) == 0
 
 
-def test_a_stop_prints_the_command_that_resumes(tmp_path):
-    folder = tmp_path / "it's here"
-    folder.mkdir()
-    stopped = dshost("--stop-at-step", 3, "--max-steps", 6, "toy", status=75, cwd=folder)
-    dshost(*shlex.split(stopped.stderr.splitlines()[-1])[1:])
-    (directory,) = folder.glob("runs/toy/*")
-    assert (Run(directory).summary["status"], Run(directory).summary["step"]) == ("finished", 6)
-
-
 def test_runs_started_together_get_their_own_directories(start, tmp_path):
     for launcher in [start("--max-steps", 1, "toy") for _ in range(3)]:
         finish(launcher, 0)
@@ -268,6 +235,81 @@ def test_a_schedulers_processes_form_one_job(start, tmp_path, local_count, devic
     (directory,) = tmp_path.glob("runs/toy/___42-*")
     alone = fit(tmp_path / "alone", "--devices", 2 * devices, *line)
     assert Run(directory).weights_hash == alone.weights_hash
+
+
+@pytest.fixture
+def start_job(start, tmp_path):
+    """Starts a launcher of one rank for each of a job's processes."""
+
+    def run(count, *line):
+        env = {"TEST_CLUSTER_COUNT": count, "TEST_CLUSTER_PORT": free_port()}
+        line = ["--run-dir", tmp_path, *line]
+        return [start(*line, TEST_CLUSTER_PROCESS=i, **env) for i in range(count)]
+
+    return run
+
+
+def test_a_frozen_rank_of_another_process_is_named_and_its_launcher_ends(start_job, tmp_path):
+    job = start_job(3, "--timeout", 8, *fault("freeze", rank=2), *ENDLESS)
+    for report in [*(finish(launcher, 1) for launcher in job), Run(tmp_path).summary["error"]]:
+        assert re.findall("rank . (?:never|is).*", report) == [
+            "rank 2 never answered; it was stuck in plugin 'host_fault' while handling an event, "
+            "at step 3"
+        ]
+    assert_no_rank_is_left(tmp_path, 3)
+
+    for launcher in start_job(2, "--max-steps", 5, "toy"):
+        finish(launcher, 0)
+    assert not (tmp_path / "logs/stalls").exists()
+
+
+def test_a_stopped_rank_of_another_process_is_named(start_job, tmp_path):
+    job = start_job(2, "--timeout", 8, *ENDLESS)
+    wait_until(lambda: logged_step(tmp_path) > 0)
+    os.kill(rank_pids(tmp_path)[0], signal.SIGSTOP)
+    for report in [*(finish(launcher, 1) for launcher in job), Run(tmp_path).summary["error"]]:
+        assert "rank 0 never answered; it was stopped by a signal" in report
+    assert_no_rank_is_left(tmp_path, 2)
+
+
+def test_the_rank_of_a_silent_launcher_is_named_as_unreachable(start_job, tmp_path):
+    first, second = start_job(2, *ENDLESS)
+    wait_until(lambda: logged_step(tmp_path) > 0)
+    second.kill()
+    assert "rank 1 is unreachable" in finish(first, 1)
+
+
+def test_a_crash_in_another_process_is_named(start_job):
+    for launcher in start_job(2, *fault("segfault"), *ENDLESS):
+        assert "rank 1 crashed with SIGSEGV" in finish(launcher, 1)
+
+
+def test_ranks_that_are_all_slow_together_are_left_alone(start_job, tmp_path):
+    slow = [*fault("dawdle", rank=-1), "--host_fault.seconds", 9]
+    job = start_job(2, "--timeout", 8, *slow, "--max-steps", 5, "toy")
+    wait_until(lambda: len(list(tmp_path.glob("logs/stalls/*.process-?"))) == 2)
+    for launcher in job:
+        finish(launcher, 0)
+    assert not (tmp_path / "logs/stalls").exists()
+
+
+@pytest.mark.parametrize("beginning", ["never", "a path"])
+def test_a_requeue_keeps_its_own_jobs_progress_and_no_others(tmp_path, beginning):
+    directory = tmp_path / "run"
+    if beginning == "a path":
+        beginning = fit(tmp_path / "seed", "--stop-at-step", 2, "toy", status=75).directory
+
+    def attempt(job, restarted, step):
+        cluster = {"COUNT": 1, "JOB": job, "RESTARTED": restarted}
+        env = {f"TEST_CLUSTER_{name}": str(value) for name, value in cluster.items()}
+        line = ["--resume", beginning, "--stop-at-step", step, "toy"]
+        return fit(directory, *line, status=75, env=env)
+
+    attempt(job=1, restarted=0, step=4)
+    assert f"resuming from {directory}/checkpoints/step-00000004" in attempt(1, 1, 6).stderr
+    assert not (directory / "set-aside").exists()
+    assert attempt(job=2, restarted=1, step=3).checkpoints == [3]
+    assert (directory / "set-aside/run-1/checkpoints/step-00000006").exists()
 
 
 def test_a_jobs_directory_depends_on_what_alters_the_result(tmp_path):

@@ -22,8 +22,14 @@ typedef struct dsh_placement {
   int32_t port; /* where process 0 is to listen, with several processes */
   const char* host;
   const char* job_id; /* the same after a requeue, and for no other job; names the run directory */
+  /* Processors that are this process's alone, for its ranks to share. With 0 (unknown), the node's
+   * processes share those of the affinity mask. */
+  int32_t cores;
+  /* Nonzero if the scheduler has started this job before. If that `job_id` had begun the run,
+   * `--resume never` or PATH yields to the run's own checkpoints. */
+  int32_t restarted;
 } dsh_placement;
-#define DSH_PLACEMENT_SIZE DSH_SIZE_TO(dsh_placement, job_id)
+#define DSH_PLACEMENT_SIZE DSH_SIZE_TO(dsh_placement, restarted)
 
 typedef struct dsh_cluster {
   uint32_t size;

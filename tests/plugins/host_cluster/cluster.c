@@ -24,6 +24,8 @@ static dsh_error* discover(void* self, dsh_placement* placement) {
   placement->port = number("TEST_CLUSTER_PORT");
   placement->host = "127.0.0.1";
   placement->job_id = getenv("TEST_CLUSTER_JOB");
+  placement->cores = number("TEST_CLUSTER_CORES");
+  placement->restarted = number("TEST_CLUSTER_RESTARTED");
   return NULL;
 }
 

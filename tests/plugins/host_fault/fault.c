@@ -11,9 +11,11 @@ DSH_MANIFEST({
   "name": "host_fault", "kind": "callback", "help": "Misbehaves, for tests of the launcher",
   "options": [
     {"name": "how", "type": "choice", "default": "talk",
-     "choices": ["talk", "fail", "refuse", "abort", "segfault", "kill", "exit", "freeze"]},
-    {"name": "rank", "type": "int", "default": 0},
+     "choices": ["talk", "fail", "refuse", "abort", "segfault", "kill", "exit", "freeze",
+                 "dawdle"]},
+    {"name": "rank", "type": "int", "default": 0, "help": "-1 for all"},
     {"name": "step", "type": "int", "default": 3, "help": "0 for create, -1 for destroy"},
+    {"name": "seconds", "type": "int", "default": 1, "help": "How long to dawdle"},
     {"name": "once", "type": "path", "help": "Behave if this file exists, and create it"},
     {"name": "token", "type": "string", "secret": true, "help": "Its length is logged"}
   ]
@@ -46,7 +48,8 @@ static void talk(const dsh_host* host) {
 
 static dsh_error* misbehave(const dsh_host* host, int64_t step) {
   const dsh_run* run = host->get_service(host, DSH_RUN);
-  if (run->rank != option(host, "rank").integer || step != option(host, "step").integer ||
+  const int64_t rank = option(host, "rank").integer;
+  if ((rank != -1 && rank != run->rank) || step != option(host, "step").integer ||
       !is_first_time(host)) {
     return NULL;
   }
@@ -57,6 +60,7 @@ static dsh_error* misbehave(const dsh_host* host, int64_t step) {
   if (strcmp(how, "segfault") == 0) raise(SIGSEGV);
   if (strcmp(how, "kill") == 0) raise(SIGKILL);
   if (strcmp(how, "exit") == 0) exit(0);
+  if (strcmp(how, "dawdle") == 0) sleep((unsigned)option(host, "seconds").integer);
   while (strcmp(how, "freeze") == 0) pause();
   talk(host);
   return NULL;

@@ -126,6 +126,18 @@ TEST(Ranks, ASchedulersProcessesMultiplyThem) {
   EXPECT_REFUSED(plan_of({"--devices=2", "net"}, {}, 4, task), "leave --devices out");
 }
 
+TEST(Ranks, DoNotShareCoresThatASchedulerHasSharedOutAlready) {
+  const auto threads = [](const Names& line, int local_count, int cores) {
+    const Placement placement{
+        .process_count = 4, .local_count = local_count, .job_id = "7", .cores = cores};
+    return plan_of(line, {}, 0, placement).settings.text("threads");
+  };
+  EXPECT_EQ(threads({"net"}, 4, 0), "2");
+  EXPECT_EQ(threads({"net"}, 4, 8), "8");
+  EXPECT_EQ(threads({"net"}, 4, 64), "8");
+  EXPECT_EQ(threads({"--devices=2", "net"}, 1, 6), "3");
+}
+
 TEST(Ranks, DdpOptionsWaitForTheSchedulersAnswer) {
   const Names line{"--plugin=scheduler", "--ddp.bucket=1", "net"};
   EXPECT_NO_THROW(plan_of(line));
@@ -150,8 +162,19 @@ TEST(Layering, EachLayerBeatsThoseBelow) {
   EXPECT_EQ(value_of(key, {"--plugin=sharded", "gan"}), "3");
   EXPECT_EQ(value_of(key, {"--plugin=sharded", "net"}), "2");
   EXPECT_EQ(value_of(key, {"--plugin=zero1", "net"}), "1");
-  EXPECT_EQ(value_of(key, {"--plugin=zero1", "net"}, files), "5");
+  EXPECT_EQ(value_of(key, {"--plugin=sharded", "net"}, files), "5");
   EXPECT_EQ(value_of(key, {"--plugin=zero1", "--sharded.stage", "-6", "net"}, files), "-6");
+}
+
+TEST(Layering, AnAliasSpeaksInTheLayerThatNamesIt) {
+  const char* key = "sharded.stage";
+  const std::string alias = R"({"plugin": ["zero1"]})";
+  const std::string stage = R"({"plugin": ["sharded"], "sharded.stage": 4})";
+  EXPECT_EQ(value_of(key, {"--plugin=zero1", "net"}, {stage}), "1");
+  EXPECT_EQ(value_of(key, {"--sharded.stage=5", "--plugin=zero1", "net"}, {stage}), "5");
+  EXPECT_EQ(value_of(key, {"net"}, {stage, alias}), "1");
+  EXPECT_EQ(value_of(key, {"net"}, {alias, stage}), "4");
+  EXPECT_EQ(value_of(key, {"--plugin=zero2", "net"}, {alias}), "2");
 }
 
 TEST(Layering, AUsersLimitDropsTheModelsOtherLimit) {

@@ -35,5 +35,17 @@ TEST(RootCause, IsWhatARankRecordedBeforeItCrashed) {
   EXPECT_TRUE(cause->report.ends_with("no tea"));
 }
 
+TEST(RootCause, OfATimeoutInAnyActivityNamesTheRanksThatWereNotWaiting) {
+  RankEnd waiter = failed(0, 1);
+  waiter.activity = Activity::kForward;
+  waiter.failure = "Timed out";
+  const RankEnd waiting{.rank = 1, .killed = true, .activity = Activity::kWaitingForRanks};
+  const RankEnd frozen{.rank = 2, .killed = true, .activity = Activity::kLoadingBatch};
+  const auto cause = find_root_cause({waiter, waiting, frozen});
+  EXPECT_TRUE(cause->report.ends_with(
+      "Timed out\n  rank 2 never answered; it was stuck while loading a batch, at step 0"));
+  EXPECT_EQ(describe_for_others({waiter, waiting}), "");
+}
+
 }  // namespace
 }  // namespace dshost::host

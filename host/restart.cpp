@@ -1,0 +1,58 @@
+#include "host/restart.hpp"
+
+#include <xxhash.h>
+
+#include <fstream>
+
+#include "core/store/durable_file.hpp"
+#include "host/error.hpp"
+
+namespace dshost::host {
+namespace {
+
+constexpr const char* kBeginningsFile = ".job";
+
+// A job's script may run several commands in one directory, each from its own starting point.
+// Empty if there is nothing to remember.
+std::string beginning_of(const Plan& plan) {
+  const std::string& job = plan.topology.placement.job_id;
+  const std::string& resume = plan.settings.text("resume");
+  if (plan.command != "fit" || job.empty() || resume == "auto") return "";
+  return std::to_string(XXH3_64bits(resume.data(), resume.size())) + " " + job;
+}
+
+bool is_recorded(const std::string& beginning, const RunDirectory& directory) {
+  std::ifstream file(directory.path() / kBeginningsFile);
+  for (std::string line; std::getline(file, line);) {
+    if (line == beginning) return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+void resume_from_newest(Plan& plan, const RunDirectory& directory) {
+  // Until the run has a checkpoint or a result of its own, one that the user named is the newest.
+  const bool keeps_named = is_path(plan.settings.text("resume")) &&
+                           !exists(directory.path() / "checkpoints" / "last") &&
+                           !exists(directory.path() / "model.safetensors");
+  if (plan.command == "fit" && !keeps_named) plan.settings.set("resume", std::string("auto"));
+}
+
+void record_beginning(const Plan& plan, const RunDirectory& directory) {
+  const std::string beginning = beginning_of(plan);
+  if (beginning.empty() || is_recorded(beginning, directory)) return;
+  const std::filesystem::path path = directory.path() / kBeginningsFile;
+  if (!(std::ofstream(path, std::ios::app) << beginning << '\n').flush()) {
+    throw_errno(("cannot write " + path.string()).c_str());
+  }
+  store::sync_path(path);
+}
+
+bool began_before_requeue(const Plan& plan, const RunDirectory& directory) {
+  const std::string beginning = beginning_of(plan);
+  return plan.topology.placement.restarted && !beginning.empty() &&
+         is_recorded(beginning, directory);
+}
+
+}  // namespace dshost::host

@@ -1,0 +1,75 @@
+"""Starts dshost in the background and watches its processes."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+from harness import command, environment
+
+
+@contextlib.contextmanager
+def launched(*arguments, cwd=None, **env):
+    """A launcher in a process group of its own, as a shell starts it."""
+    with subprocess.Popen(
+        command("--threads", 1, *arguments),
+        cwd=cwd,
+        env=environment(**{name: str(value) for name, value in env.items()}),
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    ) as launcher:
+        try:
+            yield launcher
+        finally:
+            launcher.kill()
+
+
+def finish(launcher, *statuses):
+    stderr = launcher.communicate(timeout=120)[1]
+    assert launcher.returncode in statuses, f"status {launcher.returncode}:\n{stderr}"
+    return stderr
+
+
+def ranks_of(launcher):
+    """The other living processes of its group, oldest first, even after it has died."""
+    pids = []
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            state, _, group = stat.read_text().rpartition(") ")[2].split()[:3]
+            if state != "Z" and int(group) == launcher.pid:
+                pids.append(int(stat.parent.name))
+    return sorted(set(pids) - {launcher.pid})
+
+
+def run_until(launcher, condition):
+    """Returns once the condition holds or the launcher has ended."""
+    deadline = time.monotonic() + 120
+    while not condition() and launcher.poll() is None:
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.001)
+
+
+def aim_at(launcher, target, choice):
+    """The argument of kill(2) for "launcher", "group" or "rank"."""
+    if target == "rank":
+        run_until(launcher, lambda: ranks_of(launcher))
+        return choice.choice(ranks_of(launcher) or [launcher.pid])
+    return -launcher.pid if target == "group" else launcher.pid
+
+
+def send(launcher, pid, number=signal.SIGKILL):
+    """Harmless if the run has just ended."""
+    if launcher.poll() is None:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, number)
+
+
+def logged_step(directory):
+    """The step of the history's last whole row, or 0."""
+    with contextlib.suppress(FileNotFoundError, IndexError):
+        return json.loads((directory / "metrics.jsonl").read_text().split("\n")[-2])["step"]
+    return 0

@@ -1,0 +1,94 @@
+"""A stop signal at any moment saves the run, which then ends as an unbroken one does."""
+
+import random
+import re
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+from harness import Run, dshost, environment, fingerprint, fit
+from processes import aim_at, finish, launched, logged_step, ranks_of, run_until, send
+
+STEPS = 400
+JOB = [
+    *("toy", "--accelerator", "cpu", "--model.dropout", 0.2, "--model.carry", "--batch-size", 8),
+    *("--max-steps", STEPS, "--log-every", 1, "--val-every", 5),
+    *("--plugin", "ckpt", "--ckpt.every", 100, "--ckpt.keep", 1, "--ckpt.top-k", 1),
+]
+SIGNALS = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2]
+MOMENTS = ["first", "loading", "connecting", "training"]
+
+
+def catches(pid, number):
+    caught = re.search(r"SigCgt:\s*(\w+)", Path(f"/proc/{pid}/status").read_text())[1]
+    return int(caught, 16) >> (number - 1) & 1
+
+
+def times_logged(directory, words):
+    return sum(log.read_text().count(words) for log in directory.glob("logs/rank-*.log"))
+
+
+def stop_once(run, ranks, number, moment, target, choice):
+    goal = max(run.checkpoints, default=0) + choice.randint(1, 40)
+    devices_opened = times_logged(run.directory, "on cpu")  # the last words before the rendezvous
+    conditions = {
+        "first": lambda: True,
+        "loading": lambda: ranks_of(launcher),
+        "connecting": lambda: times_logged(run.directory, "on cpu") > devices_opened,
+        "training": lambda: logged_step(run.directory) >= goal,
+    }
+    with launched("--run-dir", run.directory, *JOB, "--devices", ranks) as launcher:
+        # No program can catch a signal before its main function runs.
+        run_until(launcher, lambda: catches(launcher.pid, number))
+        victim = aim_at(launcher, target, choice)
+        run_until(launcher, conditions[moment])
+        time.sleep(choice.random() * {"first": 0, "loading": 0.3}.get(moment, 0.005))
+        send(launcher, victim, number)
+        if number == signal.SIGTERM:
+            run_until(launcher, lambda: send(launcher, victim, number))
+        stderr = finish(launcher, 75, 0)
+    assert "warning" not in stderr
+    if launcher.returncode == 0:
+        return False  # this process was held up for the whole run
+    assert number.name in stderr
+    assert (run.summary["status"], run.summary["step"]) == ("stopped", run.checkpoints[-1])
+    return True
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("stops", [4, pytest.param(40, marks=pytest.mark.slow)])
+def test_signals_at_random_moments_change_nothing(tmp_path, ranks, stops):
+    unbroken = fit(tmp_path / "unbroken", *JOB, "--devices", ranks)
+    landed = 0
+    for attempt in range(stops):
+        choice = random.Random(f"{ranks} {attempt}")
+        run = Run(tmp_path / str(attempt))
+        for moment, number in zip(choice.sample(MOMENTS, 4), SIGNALS, strict=True):
+            target = "launcher" if moment == "first" else choice.choice(["launcher", "rank"])
+            print(f"run {attempt}: {number.name} to the {target}, {moment}")
+            landed += stop_once(run, ranks, number, moment, target, choice)
+        assert fingerprint(fit(run.directory, *JOB, "--devices", ranks)) == fingerprint(unbroken)
+        if landed >= stops:
+            return
+    pytest.fail(f"only {landed} signals came before their run's end")
+
+
+@pytest.mark.parametrize("shell", ["sh", "bash"])
+def test_the_printed_command_resumes_when_pasted_into_a_shell(tmp_path, shell):
+    folder = tmp_path / """it's "a" $HOME `id` \\ *;é"""
+    folder.mkdir()
+    config = folder / "my settings.json"
+    config.write_text('{"resume": "never", "max-steps": 6}')
+    line = ["--config", config, "--stop-at-step", 3, "toy"]
+    pasted = dshost(*line, status=75, cwd=folder).stderr.splitlines()[-1]
+    resumed = subprocess.run(
+        [shell], input=pasted, cwd=tmp_path, env=environment(), capture_output=True, text=True
+    )
+    assert resumed.returncode == 0, resumed.stderr
+    assert "step-00000003" in resumed.stderr
+    (directory,) = folder.glob("runs/toy/*")
+    assert (Run(directory).summary["status"], Run(directory).summary["step"]) == ("finished", 6)
+    assert list(tmp_path.iterdir()) == [folder]
