@@ -60,10 +60,12 @@ int run_with_restarts(Plan& plan, RunDirectory& directory, Rendezvous rendezvous
                       const StopSignals& signals) {
   const int64_t allowed = std::get<int64_t>(plan.settings["max-restarts"]);
   Bulletin bulletin(directory.logs(), plan.topology);
+  bool has_begun = false;
   for (int64_t restarts = 0;; ++restarts) {
     const std::vector<RankEnd> ends =
         supervise_ranks(plan, directory, std::exchange(rendezvous, {}), signals, bulletin);
     const RankEnd* leader = leader_that_began(ends);
+    has_begun |= leader != nullptr;
     const std::optional<Failure> failure =
         signals.must_quit() ? find_root_cause(ends) : bulletin.conclude(ends);
     if (!failure) return std::ranges::max(ends, {}, &RankEnd::exit_status).exit_status;
@@ -73,7 +75,7 @@ int run_with_restarts(Plan& plan, RunDirectory& directory, Rendezvous rendezvous
       return kExitInterrupted;
     }
     publish(*failure, leader, directory);
-    if (failure->exit_status != kExitFailed || leader == nullptr || restarts == allowed ||
+    if (failure->exit_status != kExitFailed || !has_begun || restarts == allowed ||
         plan.topology.placement.process_count > 1 || signals.first() != 0) {
       return failure->exit_status;
     }

@@ -68,13 +68,20 @@ Plan make_plan(const Request& request, const Machine& machine,
     throw UsageError(
         "this job has several processes but no id to name a directory; pass --run-dir");
   }
+  Names warnings = selection.warnings();
+  if (topology.placement.process_count > 1 && topology.placement.process == 0 &&
+      std::get<int64_t>(settings["max-restarts"]) > 0) {
+    warnings.emplace_back(
+        "--max-restarts has no effect in a job of several dshost processes; have the scheduler "
+        "requeue it");
+  }
   settings.job_json();  // refuses text that JSON cannot hold
   return {.command = request.line.command.empty() ? "fit" : request.line.command,
           .core = registry.core(),
           .plugins = selection.all(),
           .settings = std::move(settings),
           .topology = topology,
-          .warnings = selection.warnings()};
+          .warnings = std::move(warnings)};
 }
 
 std::string describe_plan(const Plan& plan) {

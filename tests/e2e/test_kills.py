@@ -93,7 +93,7 @@ def kill_once(run, ranks, moment, target, choice):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("kills", [5, pytest.param(100, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kills", [10, pytest.param(100, marks=pytest.mark.slow)])
 def test_kills_at_random_moments_lose_nothing_and_leave_nothing(tmp_path, unbroken, ranks, kills):
     landed = 0
     for attempt in range(kills):
@@ -110,13 +110,18 @@ def test_kills_at_random_moments_lose_nothing_and_leave_nothing(tmp_path, unbrok
 
 
 def test_restarts_bring_a_run_whose_rank_was_killed_in_a_save_to_the_same_end(tmp_path, unbroken):
-    run, choice = Run(tmp_path), random.Random(0)
-    with launched("--run-dir", tmp_path, *JOB, "--devices", 2, "--max-restarts", 1) as launcher:
-        victim = aim_at(launcher, "rank", choice)
-        wait_for_moment(launcher, run, "save", choice)
-        send(launcher, victim)
-        assert "restart 1 of 1" in finish(launcher, 0)
-    assert_same_and_tidy(run, unbroken[2])
+    for attempt in range(5):  # on a busy machine, a run may end before its kill
+        run, choice = Run(tmp_path / str(attempt)), random.Random(attempt)
+        line = ["--run-dir", run.directory, *JOB, "--devices", 2, "--max-restarts", 1]
+        with launched(*line) as launcher:
+            victim = aim_at(launcher, "rank", choice)
+            wait_for_moment(launcher, run, "save", choice)
+            send(launcher, victim)
+            run.stderr = finish(launcher, 0)
+        assert_same_and_tidy(run, unbroken[2])
+        if "restart 1 of 1" in run.stderr:
+            return
+    pytest.fail("no kill came before its run's end")
 
 
 class Disk:

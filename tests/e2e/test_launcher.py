@@ -126,6 +126,15 @@ def test_restarts_run_out(tmp_path):
     assert run.stderr.count("the kettle is empty") == 3
 
 
+def test_a_restart_that_dies_while_starting_is_restarted_too(start, tmp_path):
+    launcher = start("--run-dir", tmp_path, "--max-restarts", 2, *ENDLESS)
+    wait_until(lambda: logged_step(tmp_path) > 0)
+    for attempt in range(3):
+        wait_until(lambda started=attempt: len(rank_pids(tmp_path)) > started)
+        os.kill(rank_pids(tmp_path)[-1], signal.SIGKILL)
+    assert "restart 2 of 2" in finish(launcher, 1)
+
+
 def test_messages_carry_rank_and_plugin_and_no_secret(tmp_path):
     line = ["--devices", 2, "--max-steps", 3, *fault("talk"), "--host_fault.token=hunter2", "toy"]
     run = fit(tmp_path, *line, env={"OMP_NUM_THREADS": "7"})

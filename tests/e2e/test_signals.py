@@ -12,10 +12,9 @@ import pytest
 from harness import Run, dshost, environment, fingerprint, fit
 from processes import aim_at, finish, launched, logged_step, ranks_of, run_until, send
 
-STEPS = 400
 JOB = [
     *("toy", "--accelerator", "cpu", "--model.dropout", 0.2, "--model.carry", "--batch-size", 8),
-    *("--max-steps", STEPS, "--log-every", 1, "--val-every", 5),
+    *("--log-every", 1, "--val-every", 5),
     *("--plugin", "ckpt", "--ckpt.every", 100, "--ckpt.keep", 1, "--ckpt.top-k", 1),
 ]
 SIGNALS = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2]
@@ -40,7 +39,8 @@ def stop_once(run, ranks, number, moment, target, choice):
         "connecting": lambda: times_logged(run.directory, "on cpu") > devices_opened,
         "training": lambda: logged_step(run.directory) >= goal,
     }
-    with launched("--run-dir", run.directory, *JOB, "--devices", ranks) as launcher:
+    endless = [*JOB, "--devices", ranks, "--max-steps", 10**9]
+    with launched("--run-dir", run.directory, *endless) as launcher:
         # No program can catch a signal before its main function runs.
         run_until(launcher, lambda: catches(launcher.pid, number))
         victim = aim_at(launcher, target, choice)
@@ -49,31 +49,23 @@ def stop_once(run, ranks, number, moment, target, choice):
         send(launcher, victim, number)
         if number == signal.SIGTERM:
             run_until(launcher, lambda: send(launcher, victim, number))
-        stderr = finish(launcher, 75, 0)
+        stderr = finish(launcher, 75)
     assert "warning" not in stderr
-    if launcher.returncode == 0:
-        return False  # this process was held up for the whole run
     assert number.name in stderr
     assert (run.summary["status"], run.summary["step"]) == ("stopped", run.checkpoints[-1])
-    return True
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("stops", [4, pytest.param(40, marks=pytest.mark.slow)])
-def test_signals_at_random_moments_change_nothing(tmp_path, ranks, stops):
-    unbroken = fit(tmp_path / "unbroken", *JOB, "--devices", ranks)
-    landed = 0
-    for attempt in range(stops):
-        choice = random.Random(f"{ranks} {attempt}")
-        run = Run(tmp_path / str(attempt))
-        for moment, number in zip(choice.sample(MOMENTS, 4), SIGNALS, strict=True):
+@pytest.mark.parametrize("rounds", [2, pytest.param(12, marks=pytest.mark.slow)])
+def test_signals_at_random_moments_change_nothing(tmp_path, ranks, rounds):
+    run, choice = Run(tmp_path / "run"), random.Random(ranks)
+    for _ in range(rounds):
+        for moment, number in zip(choice.sample(MOMENTS, len(MOMENTS)), SIGNALS, strict=True):
             target = "launcher" if moment == "first" else choice.choice(["launcher", "rank"])
-            print(f"run {attempt}: {number.name} to the {target}, {moment}")
-            landed += stop_once(run, ranks, number, moment, target, choice)
-        assert fingerprint(fit(run.directory, *JOB, "--devices", ranks)) == fingerprint(unbroken)
-        if landed >= stops:
-            return
-    pytest.fail(f"only {landed} signals came before their run's end")
+            print(f"{number.name} to the {target}, {moment}")
+            stop_once(run, ranks, number, moment, target, choice)
+    job = [*JOB, "--devices", ranks, "--max-steps", run.summary["step"] + 7]
+    assert fingerprint(fit(run.directory, *job)) == fingerprint(fit(tmp_path / "unbroken", *job))
 
 
 @pytest.mark.parametrize("shell", ["sh", "bash"])

@@ -138,6 +138,13 @@ TEST(Ranks, DoNotShareCoresThatASchedulerHasSharedOutAlready) {
   EXPECT_EQ(threads({"--devices=2", "net"}, 1, 6), "3");
 }
 
+TEST(Ranks, OfSeveralProcessesCannotBeRestartedAndAWarningSaysSo) {
+  const Names line{"--max-restarts=1", "net"};
+  EXPECT_THAT(plan_of(line).warnings, ElementsAre());
+  EXPECT_THAT(plan_of(line, {}, 0, Placement{.process_count = 2, .job_id = "7"}).warnings,
+              ElementsAre(HasSubstr("--max-restarts has no effect")));
+}
+
 TEST(Ranks, DdpOptionsWaitForTheSchedulersAnswer) {
   const Names line{"--plugin=scheduler", "--ddp.bucket=1", "net"};
   EXPECT_NO_THROW(plan_of(line));
