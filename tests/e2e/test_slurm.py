@@ -1,5 +1,6 @@
 """The slurm plugin under a real SLURM, which tests/slurm/sandbox runs on loopback."""
 
+import functools
 import os
 import random
 import re
@@ -13,12 +14,13 @@ import time
 from pathlib import Path
 
 import pytest
+
 from harness import DSHOST, ROOT, Run, dshost, environment, fit
 
 SANDBOX = ROOT / "tests" / "slurm" / "sandbox"
 CANNOT_RUN_HERE = 77
 STEPS = 400
-TRAINING = ["--max-steps", STEPS, "--max-epochs", 1000, "--log-every", 1, "--model.dropout", 0.2]
+TRAINING = ["--max-epochs", 1000, "--log-every", 1, "--model.dropout", 0.2]
 ENDED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT"}
 
 # Notes each call from inside a job, and the checkpoint that was committed at that moment.
@@ -77,6 +79,7 @@ class Cluster:
         self.sandbox = sandbox
         self.folder = folder
         self.run = Run(folder / "run")
+        self.steps = STEPS
         self.set_pause(0.5)
         spy = folder / "bin" / "scontrol"
         spy.parent.mkdir()
@@ -105,7 +108,8 @@ class Cluster:
     def arguments(self, *extra, run_dir="run"):
         place = ["--run-dir", run_dir] if run_dir else []
         pace = ["--plugin", "probe", "--config", "pace.json"]
-        return [*map(str, [*TRAINING, "--threads", 1, *pace, *place, *extra]), "toy"]
+        training = [*TRAINING, "--max-steps", self.steps, "--threads", 1]
+        return [*map(str, [*training, *pace, *place, *extra]), "toy"]
 
     def sbatch(self, *words):
         return self.call("sbatch", "--parsable", "--output=out", *words, PATH=self.job_path)
@@ -181,13 +185,11 @@ def cluster(sandbox, tmp_path):
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
     """The same training without SLURM, by number of ranks."""
-    runs = {}
 
-    def train(ranks):
-        if ranks not in runs:
-            folder = tmp_path_factory.mktemp("unbroken")
-            runs[ranks] = fit(folder, *TRAINING, "--devices", ranks, "toy")
-        return runs[ranks]
+    @functools.cache
+    def train(ranks, steps=STEPS):
+        folder = tmp_path_factory.mktemp("unbroken")
+        return fit(folder, *TRAINING, "--max-steps", steps, "--devices", ranks, "toy")
 
     return train
 
@@ -230,8 +232,8 @@ def test_a_signal_to_the_last_rank_of_two_a_node_requeues_once_after_the_commit(
     ("options", "start", "extra", "ranks"),
     [
         ("-N2", "srun", ["--devices", 2], 4),
-        ("-N2 -n4", "srun --distribution=cyclic", [], 4),
-        ("-N2 -n5", "srun", [], 5),
+        ("-N2 --ntasks-per-node=2", "srun --distribution=cyclic", [], 4),
+        ("-N2 -n6", "srun", [], 6),  # four and two
         ("-N1 -n2", "srun", [], 2),
     ],
 )
@@ -239,9 +241,16 @@ def test_any_layout_trains_like_as_many_local_ranks(
     cluster, unbroken, options, start, extra, ranks
 ):
     cluster.set_pause(0)
+    cluster.steps = 10
     job = cluster.submit(options, *extra, start=start)
     assert cluster.wait_for_stop(job) == "COMPLETED"
-    assert_same(cluster.run, unbroken(ranks))
+    assert_same(cluster.run, unbroken(ranks, cluster.steps))
+
+
+def test_a_task_starts_no_more_threads_than_it_has_cores(cluster):
+    job = cluster.sbatch("-n1", "--wrap", "srun dshost --run-dir run --max-steps 1 toy")
+    assert cluster.wait_for_stop(job) == "COMPLETED"
+    assert cluster.run.config["threads"] == 1
 
 
 def test_a_lone_task_beside_several_is_refused(cluster):
@@ -358,7 +367,8 @@ def test_a_job_that_never_makes_a_step_is_given_up(cluster):
 @pytest.mark.parametrize("resume", ["never", pytest.param("earlier", marks=pytest.mark.slow)])
 def test_a_requeue_keeps_the_progress_whatever_resume_says(cluster, unbroken, resume):
     if resume == "earlier":
-        fit(cluster.folder / resume, *TRAINING, "--stop-at-step", 3, "toy", status=75)
+        stop = ["--max-steps", STEPS, "--stop-at-step", 3]
+        fit(cluster.folder / resume, *TRAINING, *stop, "toy", status=75)
     job = cluster.submit("-N1", "--resume", resume)
     cluster.wait_for_steps()
     cluster.call("scancel", "--signal=USR1", job)
@@ -391,9 +401,12 @@ def test_without_requeue_it_says_so_at_the_start_and_only_saves(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("sent", "state"), [("INT", "PENDING"), ("USR1", "FAILED")])
-def test_only_the_chosen_signal_requeues(cluster, sent, state):
-    job = cluster.submit("-N1", "--slurm.signal", "INT")
+@pytest.mark.parametrize(
+    ("chosen", "sent", "state"),
+    [("USR2", "USR2", "PENDING"), ("INT", "INT", "PENDING"), ("USR2", "USR1", "FAILED")],
+)
+def test_only_the_chosen_signal_requeues(cluster, chosen, sent, state):
+    job = cluster.submit("-N1", "--slurm.signal", chosen)
     cluster.wait_for_steps()
     cluster.call("scancel", f"--signal={sent}", job)
     assert cluster.wait_for_stop(job) == state

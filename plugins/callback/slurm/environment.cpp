@@ -56,7 +56,8 @@ std::optional<Job> read_job(const Environment& environment) {
   Job job{.number = number(environment, "SLURM_JOB_ID"),
           .restarts = number_or(environment, "SLURM_RESTART_COUNT", 0),
           .allocated_nodes = number_or(environment, "SLURM_JOB_NUM_NODES", 1),
-          .allocated_tasks = number_or(environment, "SLURM_NTASKS", 1)};
+          .allocated_tasks = number_or(environment, "SLURM_NTASKS", 1),
+          .cores_on_node = number_or(environment, "SLURM_CPUS_ON_NODE", 0)};
   job.id = is_set(environment, "SLURM_ARRAY_JOB_ID")
                ? std::to_string(number(environment, "SLURM_ARRAY_JOB_ID")) + "_" +
                      std::to_string(number(environment, "SLURM_ARRAY_TASK_ID"))
@@ -90,10 +91,12 @@ std::optional<Task> read_task(const Environment& environment, int pid) {
     throw UsageError("the other tasks look for task 0 on " + nodes.front() + ", but it is on " +
                      nodes[node] + "; use srun --distribution=block");
   }
+  const uint32_t share = number_or(environment, "SLURM_CPUS_ON_NODE", 0) / counts[node];
   return Task{.count = static_cast<int32_t>(count),
               .index = static_cast<int32_t>(index),
               .local_count = static_cast<int32_t>(counts[node]),
               .local_index = static_cast<int32_t>(local_index),
+              .cores = static_cast<int32_t>(number_or(environment, "SLURM_CPUS_PER_TASK", share)),
               .first_node = nodes.front(),
               .step = number(environment, "SLURM_STEP_ID")};
 }

@@ -19,6 +19,7 @@ struct Job {
   uint32_t restarts = 0;
   uint32_t allocated_nodes = 1;
   uint32_t allocated_tasks = 1;
+  uint32_t cores_on_node = 0;  // 0 if unknown
 };
 
 // This process among those that one srun started.
@@ -27,6 +28,7 @@ struct Task {
   int32_t index = 0;
   int32_t local_count = 1;
   int32_t local_index = 0;
+  int32_t cores = 0;  // 0 if unknown
   std::string first_node;
   uint32_t step = 0;
 };

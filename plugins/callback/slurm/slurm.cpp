@@ -19,6 +19,7 @@ using Seconds = std::chrono::duration<double>;
 
 int signal_named(const std::string& name) {
   if (name == "USR1") return SIGUSR1;
+  if (name == "USR2") return SIGUSR2;
   return name == "INT" ? SIGINT : 0;
 }
 
@@ -55,8 +56,10 @@ class Slurm : public dshost::Plugin {
   void discover(dsh_placement* placement) {
     if (!job_) return;
     placement->job_id = job_->id.c_str();
+    placement->restarted = job_->restarts > 0 ? 1 : 0;
     const std::optional<slurm::Task> task = slurm::read_task(std::getenv, ::getpid());
     if (!task) {
+      placement->cores = static_cast<int32_t>(job_->cores_on_node);
       explain_missing_srun();
       return;
     }
@@ -65,6 +68,7 @@ class Slurm : public dshost::Plugin {
     placement->process = task->index;
     placement->local_count = task->local_count;
     placement->local_process = task->local_index;
+    placement->cores = task->cores;
     placement->host = meeting_host_.c_str();
     placement->port = host().option<std::optional<int32_t>>("port").value_or(
         slurm::derive_port(job_->number, task->step));
@@ -209,10 +213,10 @@ DSHOST_PLUGIN(Slurm, {
   "options": [
     {"name": "requeue", "type": "bool", "default": true,
      "help": "Requeue a batch job after the signal or the margin has stopped it"},
-    {"name": "signal", "type": "choice", "choices": ["USR1", "INT", "none"], "default": "USR1",
-     "help": "The signal that asks for a requeue"},
+    {"name": "signal", "type": "choice", "choices": ["USR1", "USR2", "INT", "none"],
+     "default": "USR1", "help": "The signal that asks for a requeue"},
     {"name": "margin", "type": "duration", "min": 0,
-     "help": "Stop this long before the time limit; 0 is off. By default 2m, or a quarter of a short limit"},
+     "help": "Stop this long before the time limit; by default 2m, or a quarter of a short limit"},
     {"name": "idle-requeues", "type": "int", "default": 2, "min": 0,
      "help": "Requeue at most this many times in a row without a step made"},
     {"name": "host", "type": "string",

@@ -166,6 +166,12 @@ TEST(Environment, ATaskKnowsItsPlaceOnUnevenNodes) {
             std::tuple(4, 5, 1, 2, "n09"));
 }
 
+TEST(Environment, ATaskHasTheCoresThatItAskedForOrAShareOfTheNodes) {
+  EXPECT_EQ(task_with({})->cores, 0);
+  EXPECT_EQ(task_with({{"SLURM_CPUS_ON_NODE", "16"}})->cores, 8);
+  EXPECT_EQ(task_with({{"SLURM_CPUS_ON_NODE", "16"}, {"SLURM_CPUS_PER_TASK", "3"}})->cores, 3);
+}
+
 TEST(Environment, ShellsAreNotTasks) {
   EXPECT_FALSE(task_with({{"SLURM_STEP_ID", ""}}));
   EXPECT_FALSE(task_with({{"SLURM_STEP_ID", "4294967290"}}));
