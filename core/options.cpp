@@ -44,6 +44,8 @@ DSH_MANIFEST({
      "help": "Updates without overflow after which the loss scale doubles"},
     {"name": "clip-norm", "type": "float", "min": 1e-30,
      "help": "Scale the gradient down to this global norm"},
+    {"name": "recompute", "type": "bool", "default": false, "alters-result": false,
+     "help": "Save memory by running each unit again during backward"},
     {"name": "non-finite", "type": "choice", "choices": ["fail", "skip"], "default": "fail",
      "alters-result": false, "help": "What to do when a loss or gradient is NaN or infinite"},
 

@@ -4,20 +4,10 @@
 
 #include <dshost/sdk/tensor.hpp>
 
+#include "core/loop/buffer_backup.hpp"
 #include "core/loop/generators.hpp"
 
 namespace dshost {
-
-BufferBackup::BufferBackup(const Network& network) {
-  for (const Weight& weight : network.weights()) {
-    if (!weight.is(DSH_WEIGHT_BUFFER)) continue;
-    buffers_.emplace_back(weight.tensor.variable_data(), weight.tensor.detach().clone());
-  }
-}
-
-void BufferBackup::restore() const {
-  for (const auto& [buffer, copy] : buffers_) buffer.copy_(copy);
-}
 
 Accumulator::Accumulator(Context& context, const Network& network)
     : context_(&context),
@@ -34,9 +24,7 @@ Accumulator::Sums Accumulator::run(int32_t pass, const std::vector<Batch>& batch
   Sums sums;
   ModelCall call{.pass = pass, .meters = &meters};
   for (const Batch& batch : batches) {
-    // A reduction that starts when its gradients happen to be ready could fall before one of the
-    // model's own collectives on one rank, and after it on another.
-    const bool last = &batch == &batches.back() && network_->traits().uses_collectives == 0;
+    const bool last = &batch == &batches.back();
     if (!batch.filler) {
       const BatchResult result = run_batch(batch, call, last);
       sums.loss.add(result.loss.unless_weightless(result.weight));
@@ -105,6 +93,7 @@ void Accumulator::backward(int32_t pass, const at::Tensor& term, const at::Tenso
   const dsh_backward request{.size = DSH_BACKWARD_SIZE,
                              .pass = pass,
                              .last = last ? 1 : 0,
+                             .model_has_collectives = network_->traits().uses_collectives,
                              .loss = lend(term),
                              .seed = lend(seed)};
   network_->strategy().call(&dsh_strategy::backward, &request);

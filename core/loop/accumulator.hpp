@@ -7,16 +7,6 @@
 
 namespace dshost {
 
-// Copies of the model's buffers, to undo a forward pass that must leave no trace.
-class BufferBackup {
- public:
-  explicit BufferBackup(const Network& network);
-  void restore() const;
-
- private:
-  std::vector<std::pair<at::Tensor, at::Tensor>> buffers_;
-};
-
 class Accumulator {
  public:
   struct Sums {

@@ -3,6 +3,7 @@
 #include <dshost/sdk/tensor.hpp>
 
 #include "core/loop/autocast.hpp"
+#include "core/loop/buffer_backup.hpp"
 
 namespace dshost {
 namespace {
@@ -26,7 +27,10 @@ Amount amount_of(dsh_number number, std::string_view what) {
 ModelRunner::ModelRunner(const Context& context, const Network& network)
     : context_(&context),
       network_(&network),
-      compute_type_(compute_type(context.settings.get<std::string>("precision"))) {}
+      compute_type_(compute_type(context.settings.get<std::string>("precision"))),
+      recomputes_(context.settings.get<bool>("recompute")) {
+  if (recomputes_) Recomputation::install();
+}
 
 BatchResult ModelRunner::run(const Batch& batch, const ModelCall& call) {
   c10::SmallVector<const char*, 8> names;
@@ -35,23 +39,26 @@ BatchResult ModelRunner::run(const Batch& batch, const ModelCall& call) {
     names.push_back(batch.names[i].c_str());
     tensors.push_back(lend(batch.tensors[i]));
   }
-  const StepService step(*this, context_->host,
-                         {.size = DSH_STEP_SIZE,
-                          .split = call.split,
-                          .pass = call.pass,
-                          .filler = batch.filler ? 1 : 0,
-                          .sample_count = batch.keys.size(),
-                          .keys = batch.keys.data(),
-                          .tensor_count = tensors.size(),
-                          .tensor_names = names.data(),
-                          .tensors = tensors.data(),
-                          .set_loss = StepService::serve<&ModelRunner::set_loss>,
-                          .backward = StepService::serve<&ModelRunner::backward>,
-                          .add_metric = StepService::serve<&ModelRunner::add_metric>,
-                          .output_tensor = StepService::serve<&ModelRunner::output_tensor>,
-                          .output_texts = StepService::serve<&ModelRunner::output_texts>,
-                          .enter_unit = StepService::serve<&ModelRunner::enter_unit>,
-                          .leave_unit = StepService::serve<&ModelRunner::leave_unit>});
+  StepService step(*this, context_->host,
+                   {.size = DSH_STEP_SIZE,
+                    .split = call.split,
+                    .pass = call.pass,
+                    .filler = batch.filler ? 1 : 0,
+                    .sample_count = batch.keys.size(),
+                    .keys = batch.keys.data(),
+                    .tensor_count = tensors.size(),
+                    .tensor_names = names.data(),
+                    .tensors = tensors.data(),
+                    .set_loss = StepService::serve<&ModelRunner::set_loss>,
+                    .backward = StepService::serve<&ModelRunner::backward>,
+                    .add_metric = StepService::serve<&ModelRunner::add_metric>,
+                    .output_tensor = StepService::serve<&ModelRunner::output_tensor>,
+                    .output_texts = StepService::serve<&ModelRunner::output_texts>,
+                    .enter_unit = StepService::serve<&ModelRunner::enter_unit>,
+                    .leave_unit = StepService::serve<&ModelRunner::leave_unit>});
+  if (recomputes_ && call.split == DSH_SPLIT_TRAIN) {
+    step.recompute_unit = StepService::serve<&ModelRunner::recompute_unit>;
+  }
   batch_ = &batch;
   call_ = &call;
 
@@ -107,13 +114,33 @@ void ModelRunner::output_texts(const char* name, const char* const* texts) const
   call_->outputs->texts[name].assign(texts, texts + batch_->keys.size());
 }
 
-void ModelRunner::enter_unit(int32_t unit, dsh_tensor** tensors, uint64_t count) const {
+void ModelRunner::enter_unit(int32_t unit, dsh_tensor** tensors, uint64_t count) {
+  if (open_unit_) throw std::logic_error("a unit cannot run inside another");
+  open_unit_ = unit;
   const auto& strategy = network_->strategy();
   if (strategy->enter_unit != nullptr)
     strategy.call(&dsh_strategy::enter_unit, unit, tensors, count);
 }
 
-void ModelRunner::leave_unit(int32_t unit, dsh_tensor** tensors, uint64_t count) const {
+void ModelRunner::recompute_unit(dsh_error* (*replay)(void*), void (*release)(void*),
+                                 void* replay_context) {
+  const std::shared_ptr<void> held(replay_context, release);
+  if (!open_unit_) throw std::logic_error("recompute_unit must follow enter_unit");
+  recomputation_.reset();
+  recomputation_ = std::make_unique<Recomputation>(context_->device(), compute_type_,
+                                                   [this, replay, held, unit = *open_unit_] {
+                                                     // Or batch norm would count the batch twice.
+                                                     const BufferBackup buffers(*network_, unit);
+                                                     context_->host.check(replay(held.get()));
+                                                     buffers.restore();
+                                                   });
+}
+
+void ModelRunner::leave_unit(int32_t unit, dsh_tensor** tensors, uint64_t count) {
+  if (std::exchange(open_unit_, std::nullopt) != unit) {
+    throw std::logic_error("leave_unit must follow enter_unit of the same unit");
+  }
+  recomputation_.reset();
   const auto& strategy = network_->strategy();
   if (strategy->leave_unit != nullptr)
     strategy.call(&dsh_strategy::leave_unit, unit, tensors, count);

@@ -5,6 +5,7 @@
 
 #include "core/loop/data_source.hpp"
 #include "core/loop/network.hpp"
+#include "core/loop/recomputation.hpp"
 
 namespace dshost {
 
@@ -42,16 +43,20 @@ class ModelRunner {
   void add_metric(const char* name, dsh_number sum, dsh_number weight) const;
   void output_tensor(const char* name, dsh_tensor* rows) const;
   void output_texts(const char* name, const char* const* texts) const;
-  void enter_unit(int32_t unit, dsh_tensor** tensors, uint64_t count) const;
-  void leave_unit(int32_t unit, dsh_tensor** tensors, uint64_t count) const;
+  void enter_unit(int32_t unit, dsh_tensor** tensors, uint64_t count);
+  void leave_unit(int32_t unit, dsh_tensor** tensors, uint64_t count);
+  void recompute_unit(dsh_error* (*replay)(void*), void (*release)(void*), void* replay_context);
 
   const Context* context_;
   const Network* network_;
   at::ScalarType compute_type_;
+  bool recomputes_;
 
   const Batch* batch_ = nullptr;
   const ModelCall* call_ = nullptr;
   BatchResult result_;
+  std::optional<int32_t> open_unit_;
+  std::unique_ptr<Recomputation> recomputation_;
 };
 
 }  // namespace dshost

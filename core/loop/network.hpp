@@ -19,6 +19,7 @@ struct Weight {
   at::Tensor tensor;
   std::vector<int64_t> shape;
   dsh_weight info{};
+  int32_t unit = DSH_ROOT_UNIT;
   size_t optimizer = 0;
   int32_t pass = DSH_NO_PASS;
   double rate_scale = 1;

@@ -47,6 +47,7 @@ void NetworkBuilder::add_weight(const dsh_weight_spec* spec) {
        .tensor = tensor,
        .shape = tensor.sizes().vec(),
        .info = {.size = DSH_WEIGHT_SIZE, .flags = spec->flags, .elements = tensor.numel()},
+       .unit = unit.id,
        .optimizer = find_optimizer(spec->optimizer),
        .rate_scale = spec->rate_scale != 0 ? spec->rate_scale : 1,
        .layer = spec->layer});
@@ -73,6 +74,9 @@ void NetworkBuilder::finish() {
   if (context_->run().command != DSH_FIT) return;
 
   check_patterns_matched();
+  if (unit_count_ == 0 && context_->settings.get<bool>("recompute")) {
+    throw UsageError("--recompute works unit by unit, and this model declares none");
+  }
   for (int32_t pass = 0; pass < std::ssize(objectives_->losses); ++pass) {
     if (std::ranges::find(*placed_, pass, &Weight::pass) != placed_->end()) continue;
     throw UsageError("no parameter is trained by the model's '" + objectives_->losses[pass] + "'");

@@ -5,6 +5,8 @@
 #include <cmath>
 #include <dshost/sdk/tensor.hpp>
 
+#include "core/loop/buffer_backup.hpp"
+
 namespace dshost {
 namespace {
 

@@ -226,3 +226,27 @@ def test_a_run_that_can_only_skip_gives_up(tmp_path):
         status=1,
     )
     assert "1000 steps in a row" in run.stderr
+
+
+@pytest.mark.parametrize(
+    "strategy",
+    [[], ["--plugin=zero1", "--devices=3"], ["--plugin=zero3", "--devices=2", "--sharded.offload"]],
+)
+def test_a_callback_reads_the_true_gradient_and_overwrites_weights(tmp_path, strategy):
+    toy = initialised(Toy(extras=True), tmp_path, "toy", "--model.extras")
+    rest = [p for name, p in toy.named_parameters() if not name.startswith("output")]
+    groups = [{"params": rest}, {"params": toy.output.parameters(), "lr": 0.05}]
+    optimizer, sums = torch.optim.SGD(groups, 0.1), []
+    for step, keys in enumerate(in_order(320, 6, 6), 1):
+        train(toy.loss, optimizer, [keys])
+        sums.append(toy.hidden.weight.grad.sum().item())
+        if step == 3:
+            toy.hidden.bias.data.copy_(toy.input.bias)
+            toy.input.bias.data.copy_(toy.rare)
+    run = fit(
+        tmp_path / "run",
+        *(*PLAIN, *SGD, *strategy, "--model.extras", "--plugin", "meddler"),
+        *("--global-batch-size", 6, "--max-steps", 6),
+    )
+    assert run.series("gradient_sum") == pytest.approx(sums, abs=1e-5)
+    assert_same_weights(weights(run), toy.state_dict())

@@ -20,11 +20,20 @@ struct dsh_group {
   dsh_error* (*sum)(const dsh_group* group, dsh_tensor* tensor, dsh_work** work);
   dsh_error* (*broadcast)(const dsh_group* group, dsh_tensor* tensor, int32_t root,
                           dsh_work** work);
-  /* `all` is flat and holds every rank's `mine`, in rank order. */
+  /* `all` is flat and holds every rank's `mine`, in rank order. `mine` may be its own part of it.
+   */
   dsh_error* (*all_gather)(const dsh_group* group, dsh_tensor* all, dsh_tensor* mine,
                            dsh_work** work);
+  /* The reverse: `mine` becomes the sum over ranks of this rank's part of `all`. Both are flat. */
+  dsh_error* (*sum_scatter)(const dsh_group* group, dsh_tensor* mine, dsh_tensor* all,
+                            dsh_work** work);
   /* Fails after --timeout. On a GPU it orders the current stream, and the CPU goes on. */
   dsh_error* (*wait)(const dsh_group* group, dsh_work* work);
+
+  /* [main] [collective] Ranks that pass the same `part` form a group of `size`, in which this one
+   * is `rank`. It lives as long as this group. */
+  dsh_error* (*split)(const dsh_group* group, int32_t part, int32_t rank, int32_t size,
+                      const dsh_group** smaller);
 
   /* [any] A mailbox for small messages between background threads, which may not run collectives.
    * `take` waits up to --timeout for the key, passes the bytes to `receive`, and removes it. */

@@ -75,13 +75,20 @@ struct dsh_step {
   dsh_error* (*output_texts)(const dsh_step* step, const char* name, const char* const* texts);
 
   /* [collective] Around each use of a unit's weights, with its inputs and then its outputs. The
-   * caller owns one reference to each tensor, before and after; entries may be replaced. */
+   * caller owns one reference to each tensor, before and after; entries may be replaced. Uses do
+   * not nest. */
   dsh_error* (*enter_unit)(const dsh_step* step, int32_t unit, dsh_tensor** tensors,
                            uint64_t count);
   dsh_error* (*leave_unit)(const dsh_step* step, int32_t unit, dsh_tensor** tensors,
                            uint64_t count);
+
+  /* NULL unless --recompute applies to this batch. Call it just after `enter_unit`: what the unit
+   * saves for backward is then dropped, and `replay` is called during backward, on its thread, to
+   * repeat the unit's work on the same inputs. `release` ends the context's life, even on error. */
+  dsh_error* (*recompute_unit)(const dsh_step* step, dsh_error* (*replay)(void* context),
+                               void (*release)(void* context), void* context);
 };
-#define DSH_STEP_SIZE DSH_SIZE_TO(dsh_step, leave_unit)
+#define DSH_STEP_SIZE DSH_SIZE_TO(dsh_step, recompute_unit)
 
 typedef struct dsh_model {
   uint32_t size;

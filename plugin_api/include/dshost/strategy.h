@@ -42,7 +42,10 @@ typedef struct dsh_slice {
 typedef struct dsh_backward {
   uint32_t size;
   int32_t pass;
-  int32_t last; /* `reduce` comes next, so reductions may start as gradients appear */
+  int32_t last; /* `reduce` comes next */
+  /* The model runs collectives of its own. A reduction that starts when its gradients happen to be
+   * ready could then fall before one of them on one rank, and after it on another. */
+  int32_t model_has_collectives;
   dsh_tensor* loss;
   dsh_tensor* seed; /* the gradient of `loss` to start from */
 } dsh_backward;

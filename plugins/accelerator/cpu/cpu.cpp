@@ -39,13 +39,12 @@ class Cpu : public dshost::Accelerator {
   }
 
  private:
-  Backend make_backend(const Store& store, std::chrono::milliseconds timeout,
-                       bool single_node) override {
+  Backend make_backend(const Meeting& meeting) override {
     using Gloo = c10d::ProcessGroupGloo;
-    auto options =
-        single_node ? Gloo::Options::create(timeout) : Gloo::Options::create_default(timeout);
-    if (single_node) options->devices.push_back(Gloo::createDeviceForHostname("127.0.0.1"));
-    return c10::make_intrusive<Gloo>(store, run().rank, run().world_size, options);
+    auto options = meeting.single_node ? Gloo::Options::create(meeting.timeout)
+                                       : Gloo::Options::create_default(meeting.timeout);
+    if (meeting.single_node) options->devices.push_back(Gloo::createDeviceForHostname("127.0.0.1"));
+    return c10::make_intrusive<Gloo>(meeting.store, meeting.rank, meeting.size, options);
   }
 
   std::shared_ptr<void> routing_;

@@ -30,13 +30,12 @@ class Cuda : public dshost::Accelerator {
   }
 
  private:
-  Backend make_backend(const Store& store, std::chrono::milliseconds timeout,
-                       bool single_node) override {
+  Backend make_backend(const Meeting& meeting) override {
     // NCCL would otherwise listen on the first outward interface.
-    if (single_node) setenv("NCCL_SOCKET_IFNAME", "lo", /*overwrite=*/0);
+    if (meeting.single_node) setenv("NCCL_SOCKET_IFNAME", "lo", /*overwrite=*/0);
     auto options = c10d::ProcessGroupNCCL::Options::create();
-    options->timeout = timeout;
-    return c10::make_intrusive<c10d::ProcessGroupNCCL>(store, run().rank, run().world_size,
+    options->timeout = meeting.timeout;
+    return c10::make_intrusive<c10d::ProcessGroupNCCL>(meeting.store, meeting.rank, meeting.size,
                                                        options);
   }
 

@@ -3,16 +3,12 @@
 
 #include <dshost/strategy.h>
 
+#include <dshost/sdk/gradients.hpp>
 #include <dshost/sdk/group.hpp>
+#include <dshost/sdk/packing.hpp>
 #include <vector>
 
 namespace ddp {
-
-// Every part of a flat buffer starts on a cache line.
-inline int64_t aligned_bytes(const at::Tensor& tensor) {
-  constexpr int64_t kLine = 64;
-  return (static_cast<int64_t>(tensor.nbytes()) + kLine - 1) / kLine * kLine;
-}
 
 // The layout depends only on the model and the limit, never on the order in which gradients were
 // seen to arrive: on three ranks or more it decides how sums round, and so whether resume is exact.
@@ -29,7 +25,7 @@ class Buckets {
       if ((end - starts.back()) * kFloatBytes >= limit_bytes) starts.push_back(end);
       members_.push_back({.parameter = parameter, .bucket = starts.size() - 1});
       offsets.push_back(end);
-      end += aligned_bytes(parameter) / kFloatBytes;
+      end += dshost::aligned_bytes(parameter) / kFloatBytes;
     }
 
     // The last bucket also carries the tally, and a count of the ranks that used each parameter.
@@ -50,7 +46,7 @@ class Buckets {
     }
   }
 
-  void before_backward(bool last) { last_backward_ = last; }
+  void send_when_ready(bool sends) { sends_when_ready_ = sends; }
 
   // Autograd has added to this parameter's gradient.
   void gradient_ready(size_t index) {
@@ -60,14 +56,8 @@ class Buckets {
           "a gradient arrived after its bucket was sent: a backward pass "
           "inside the last one must not share parameters with it");
     }
-    // From now on later micro-batches add straight into the bucket.
-    at::Tensor& gradient = member.parameter.mutable_grad();
-    if (!gradient.defined()) return;
-    if (!gradient.is_same(member.view)) {
-      member.view.copy_(gradient.is_sparse() ? gradient.to_dense() : gradient);
-      gradient = member.view;
-    }
-    if (!last_backward_) return;
+    dshost::move_gradient_to(member.parameter, member.view);
+    if (!sends_when_ready_) return;
 
     // Every rank must start its buckets in the same order.
     ++buckets_[member.bucket].ready;
@@ -83,7 +73,7 @@ class Buckets {
       bucket.ready = 0;
     }
     started_ = 0;
-    last_backward_ = false;
+    sends_when_ready_ = false;
     tally.copy_(carried);
     if (!all_used) adopt_gradients_of_other_ranks();
   }
@@ -137,7 +127,7 @@ class Buckets {
   at::Tensor tally_;
   at::Tensor users_;
   size_t started_ = 0;
-  bool last_backward_ = false;
+  bool sends_when_ready_ = false;
 };
 
 }  // namespace ddp

@@ -1,25 +1,11 @@
 // Data parallelism: every rank holds the whole model, and gradients are summed.
-#include <torch/csrc/autograd/function_hook.h>
-#include <torch/csrc/autograd/variable.h>
-
 #include <algorithm>
 #include <dshost/sdk/strategy.hpp>
 #include <map>
-#include <memory>
 
 #include "buckets.hpp"
 
 namespace {
-
-class GradientHook : public torch::autograd::PostAccumulateGradHook {
- public:
-  GradientHook(ddp::Buckets& buckets, size_t index) : buckets_(&buckets), index_(index) {}
-  void operator()(const at::Tensor& /*parameter*/) override { buckets_->gradient_ready(index_); }
-
- private:
-  ddp::Buckets* buckets_;
-  size_t index_;
-};
 
 class Ddp : public dshost::ReplicatedStrategy {
  public:
@@ -33,37 +19,24 @@ class Ddp : public dshost::ReplicatedStrategy {
       const at::Tensor values = weight.tensor.variable_data();
       if (values.numel() > 0) group_.broadcast(values.view(-1).view(at::kByte)).wait();
     }
-    pack_buffers();
+    std::vector<at::Tensor> buffers;
+    for (const Weight& weight : weights()) {
+      if (weight.is_buffer) buffers.push_back(weight.tensor);
+    }
+    buffers_ = dshost::pack(buffers, at::Device(run().device));
     make_buckets();
   }
 
-  void before_backward(int32_t pass, bool last) override {
-    if (group_.size() > 1) buckets_.at(pass).before_backward(last);
+  void before_backward(const dsh_backward& backward) override {
+    if (group_.size() == 1) return;
+    buckets_.at(backward.pass)
+        .send_when_ready(backward.last != 0 && backward.model_has_collectives == 0);
   }
 
   void reduce(int32_t pass, const at::Tensor& tally) override {
     if (group_.size() == 1) return;
     buckets_.at(pass).reduce(tally);
     if (buffers_.defined()) group_.broadcast(buffers_).wait();
-  }
-
-  // With all buffers in one block, a single broadcast keeps them in step, and nothing is copied.
-  void pack_buffers() {
-    int64_t bytes = 0;
-    for (const Weight& weight : weights()) {
-      if (weight.is_buffer) bytes += ddp::aligned_bytes(weight.tensor);
-    }
-    if (bytes == 0) return;
-
-    buffers_ = weights().front().tensor.detach().new_zeros({bytes}, at::kByte);
-    int64_t offset = 0;
-    for (const Weight& weight : weights()) {
-      if (!weight.is_buffer) continue;
-      const at::Tensor& buffer = weight.tensor;
-      const at::Tensor place = buffers_.narrow(0, offset, static_cast<int64_t>(buffer.nbytes()));
-      buffer.set_data(place.view(buffer.scalar_type()).view_as(buffer).copy_(buffer));
-      offset += ddp::aligned_bytes(buffer);
-    }
   }
 
   void make_buckets() {
@@ -80,8 +53,7 @@ class Ddp : public dshost::ReplicatedStrategy {
     for (const auto& [pass, parameters] : by_pass) {
       auto& buckets = buckets_.try_emplace(pass, group_, parameters, limit).first->second;
       for (size_t i = 0; i < parameters.size(); ++i) {
-        torch::autograd::impl::set_post_acc_grad_hooks(parameters[i],
-                                                       std::make_unique<GradientHook>(buckets, i));
+        dshost::on_gradient(parameters[i], [&buckets, i] { buckets.gradient_ready(i); });
       }
     }
   }

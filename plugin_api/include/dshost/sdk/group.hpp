@@ -46,6 +46,27 @@ class Group {
     return start(&dsh_group::broadcast, lend(tensor), root);
   }
 
+  Work all_gather(const at::Tensor& all, const at::Tensor& mine) const {
+    if (table_ == nullptr) all.copy_(mine);
+    return start(&dsh_group::all_gather, lend(all), lend(mine));
+  }
+
+  Work sum_scatter(const at::Tensor& mine, const at::Tensor& all) const {
+    if (table_ == nullptr) mine.copy_(all);
+    return start(&dsh_group::sum_scatter, lend(mine), lend(all));
+  }
+
+  // Collective. All parts must be of one size.
+  [[nodiscard]] Group split(int32_t part, int32_t rank_in_part, int32_t part_size) const {
+    Group smaller = *this;
+    if (part_size == 1) {
+      smaller.table_ = nullptr;
+    } else if (part_size != size()) {
+      host_.check(table_->split(table_, part, rank_in_part, part_size, &smaller.table_));
+    }
+    return smaller;
+  }
+
   // Every rank's rows, one tensor a rank. Only their first dimension may differ.
   [[nodiscard]] std::vector<at::Tensor> gather_rows(const at::Tensor& rows) const {
     if (table_ == nullptr) return {rows};
@@ -76,7 +97,7 @@ class Group {
   [[nodiscard]] at::Tensor stack(const at::Tensor& mine) const {
     const at::Tensor flat = mine.view(-1);
     const at::Tensor all = mine.new_empty({size() * mine.numel()});
-    start(&dsh_group::all_gather, lend(all), lend(flat)).wait();
+    all_gather(all, flat).wait();
     std::vector<int64_t> shape = mine.sizes().vec();
     shape.insert(shape.begin(), size());
     return all.view(shape);

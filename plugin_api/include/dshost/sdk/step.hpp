@@ -5,6 +5,7 @@
 
 #include <dshost/sdk/data.hpp>
 #include <dshost/sdk/tensor.hpp>
+#include <functional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -93,15 +94,39 @@ class Step {
     host_.check(table_->output_texts(table_, name, pointers.data()));
   }
 
-  // Calls the unit's forward, with `rest` after the input.
+  // Calls the unit's forward, with `rest` after the input. With --recompute it is called again
+  // during backward, with the same input and copies of `rest`.
   template <class Module, class... Rest>
   at::Tensor run(Unit<Module>& unit, at::Tensor input, Rest&&... rest) const {
     input = cross(table_->enter_unit, unit.id, std::move(input));
+    if (DSH_HAS(dsh_step, table_, recompute_unit)) {
+      offer_replay([module = unit.module, input, version = input._version(), rest...]() mutable {
+        if (input._version() != version) {
+          throw std::runtime_error("--recompute cannot repeat a unit whose input changed in place");
+        }
+        module->forward(input, rest...);
+      });
+    }
     return cross(table_->leave_unit, unit.id,
                  unit.module->forward(input, std::forward<Rest>(rest)...));
   }
 
  private:
+  void offer_replay(std::function<void()> forward) const {
+    struct Replay {
+      Host host;
+      std::function<void()> forward;
+    };
+    host_.check(table_->recompute_unit(
+        table_,
+        [](void* context) {
+          const Replay& replay = *static_cast<Replay*>(context);
+          return replay.host.guard(replay.forward);
+        },
+        [](void* context) { delete static_cast<Replay*>(context); },
+        new Replay{host_, std::move(forward)}));
+  }
+
   at::Tensor cross(decltype(dsh_step::enter_unit) seam, int32_t unit, at::Tensor tensor) const {
     dsh_tensor* handle = hand_over(std::move(tensor));
     dsh_error* error = seam(table_, unit, &handle, 1);

@@ -6,6 +6,7 @@
 
 #include <cmath>
 #include <deque>
+#include <dshost/sdk/gradients.hpp>
 #include <dshost/sdk/plugin.hpp>
 #include <dshost/sdk/tensor.hpp>
 #include <string>
@@ -39,8 +40,7 @@ class ReplicatedStrategy : public Plugin {
 
   // The model is built. This may still move the weights' data.
   virtual void start() {}
-  // Called just before the backward pass; see dsh_backward::last.
-  virtual void before_backward(int32_t /*pass*/, bool /*last*/) {}
+  virtual void before_backward(const dsh_backward& /*backward*/) {}
   // Leaves the sum over ranks in each weight's grad(), undefined if no rank used it, and in
   // `tally`.
   virtual void reduce(int32_t /*pass*/, const at::Tensor& /*tally*/) {}
@@ -74,7 +74,7 @@ class ReplicatedStrategy : public Plugin {
   }
 
   void run_backward(const dsh_backward* backward) {
-    before_backward(backward->pass, backward->last != 0);
+    before_backward(*backward);
     borrow(backward->loss).backward(borrow(backward->seed));
   }
 
@@ -90,20 +90,9 @@ class ReplicatedStrategy : public Plugin {
   }
 
   void gradient_norm(int32_t /*pass*/, double* norm) {
-    // On the CPU, dot is several times as fast as norm. On a GPU, it is read once, at the end.
-    double squares = 0;
-    at::Tensor device_squares;
-    for (const dsh_slice& slice : slices_) {
-      if (slice.gradient == nullptr) continue;
-      const at::Tensor flat = borrow(slice.gradient).view(-1);
-      const at::Tensor part = flat.dot(flat);
-      if (part.is_cpu()) {
-        squares += *part.const_data_ptr<float>();
-      } else {
-        device_squares = device_squares.defined() ? device_squares.add_(part) : part;
-      }
-    }
-    *norm = std::sqrt(device_squares.defined() ? device_squares.item<double>() : squares);
+    SquaredNorm squares;
+    for (const dsh_slice& slice : slices_) squares.add(slice);
+    *norm = std::sqrt(squares.read());
   }
 
   // Without a gradient to add to, autograd keeps the one that it computed: no zeroing, no sum.

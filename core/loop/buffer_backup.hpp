@@ -1,0 +1,30 @@
+// Copies of the model's buffers, to undo a forward pass that must leave no trace.
+#pragma once
+
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "core/loop/network.hpp"
+
+namespace dshost {
+
+class BufferBackup {
+ public:
+  // Of one unit, or of all.
+  explicit BufferBackup(const Network& network, std::optional<int32_t> unit = std::nullopt) {
+    for (const Weight& weight : network.weights()) {
+      if (!weight.is(DSH_WEIGHT_BUFFER) || (unit && weight.unit != *unit)) continue;
+      buffers_.emplace_back(weight.tensor.variable_data(), weight.tensor.detach().clone());
+    }
+  }
+
+  void restore() const {
+    for (const auto& [buffer, copy] : buffers_) buffer.copy_(copy);
+  }
+
+ private:
+  std::vector<std::pair<at::Tensor, at::Tensor>> buffers_;
+};
+
+}  // namespace dshost
