@@ -23,7 +23,8 @@ JOB = [
     *("--plugin", "ckpt", "--ckpt.every", 2, "--ckpt.keep", KEEP, "--ckpt.top-k", 1),
     *("--ckpt.permanent-start", PERMANENT_EVERY, "--ckpt.permanent-every", PERMANENT_EVERY),
 ]
-MOMENTS = ["start-up", "restore", "step", "save", "finish"]
+MOMENTS = ["start-up", "restore", "step", "save"]
+LAST_MOMENTS = ["finish", "export"]
 TARGETS = ["launcher", "rank", "group"]
 
 
@@ -54,6 +55,7 @@ def wait_for_moment(launcher, run, moment, choice):
     steps that were seen committed on the way."""
     seen = set(run.checkpoints)
     goal = STEPS if moment == "finish" else max(seen, default=0) + choice.randint(1, 8)
+    last_file = choice.choice(["*model.safetensors*", "model.safetensors", "*summary.json*"])
     config = run.directory / "config.json"
     earlier_config = config.exists() and config.stat().st_mtime_ns
 
@@ -61,6 +63,8 @@ def wait_for_moment(launcher, run, moment, choice):
         seen.update(run.checkpoints)
         if moment == "restore":
             return (config.exists() and config.stat().st_mtime_ns) != earlier_config
+        if moment == "export":
+            return any(run.directory.glob(last_file))
         is_saving = any(run.directory.glob("checkpoints/.*"))
         return logged_step(run.directory) >= goal and (moment != "save" or is_saving)
 
@@ -93,13 +97,13 @@ def kill_once(run, ranks, moment, target, choice):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("kills", [10, pytest.param(100, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kills", [8, pytest.param(100, marks=pytest.mark.slow)])
 def test_kills_at_random_moments_lose_nothing_and_leave_nothing(tmp_path, unbroken, ranks, kills):
     landed = 0
     for attempt in range(kills):
         choice = random.Random(f"{ranks} {attempt}")
         run = Run(tmp_path / str(attempt))
-        for moment in [*choice.sample(MOMENTS[:-1], len(MOMENTS) - 1), MOMENTS[-1]]:
+        for moment in [*choice.sample(MOMENTS, len(MOMENTS)), *LAST_MOMENTS]:
             target = choice.choice(TARGETS)
             print(f"run {attempt}: killing the {target} in the {moment}")
             landed += kill_once(run, ranks, moment, target, choice)
