@@ -26,9 +26,18 @@ struct Rank {
 
 void report(const Job& job, Rank* rank, const std::string& text) {
   // LibTorch's errors carry a backtrace, which belongs in the log.
-  const std::string message = text.substr(0, text.find("\nException raised from "));
-  job.status->record_failure(message, monotonic_ns());
+  std::string message = text.substr(0, text.find("\nException raised from "));
   if (message.size() != text.size()) Host(job.host).debug(text);
+  // Only text crosses the ABI. These are the words of LibTorch's allocators and of the cpu
+  // plugin's.
+  for (const char* words : {"out of memory", "can't allocate memory", "std::bad_alloc"}) {
+    if (text.find(words) == std::string::npos) continue;
+    message +=
+        "\nTry a smaller --batch-size with --accumulate, --recompute, --precision bf16, or "
+        "--plugin sharded on more ranks.";
+    break;
+  }
+  job.status->record_failure(message, monotonic_ns());
   if (rank == nullptr) return;
   rank->context.events.report_failure(message);
   rank->writer.finish_quietly();

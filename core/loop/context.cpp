@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "core/job.hpp"
+#include "core/loop/agreement.hpp"
 #include "core/loop/generators.hpp"
 
 namespace dshost {
@@ -80,6 +81,7 @@ void Context::open_accelerator() {
   const dsh_group* group = nullptr;
   accelerator.call(&dsh_accelerator::connect, &job.rendezvous, &group);
   offer(DSH_GROUP, group);
+  check_that_ranks_agree(*this);
 }
 
 void Context::offer(const char* id, const void* table) const { (*job.services)[id] = table; }

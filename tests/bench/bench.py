@@ -41,6 +41,23 @@ def read_json(path: Path) -> Any:
     return json.loads(path.read_text())
 
 
+def read_rows(run: Path) -> list[Any]:
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def peak(run: Path) -> float:
+    profiles = run.glob("profile/rank-?.json")
+    return max(float(read_json(path)["peak_resident_bytes"]) for path in profiles)
+
+
+def gpt(folder: Path, layers: int, width: int) -> list[object]:
+    """A profiled model of bytes that takes one window of 128 a step."""
+    text = folder / "text"
+    text.write_bytes(bytes(range(256)) * 4096)
+    shape = ["--model.layers", layers, "--model.width", width, "--model.heads", width // 64]
+    return ["gpt", "--model.data", text, *shape, "--batch-size", 1, "--plugin", "profile"]
+
+
 def spread(values: list[float], form: str) -> str:
     return f"{median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
@@ -78,10 +95,9 @@ def bench_mlp(folder: Path, rounds: int) -> None:
             67,
         ]
         run = dshost(folder, *job, *fixed, *options)
-        rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
         summary = read_json(run / "summary.json")
         assert summary["samples"] == 4 * epoch_samples
-        loss = fmean(row["train/loss"] for row in rows)
+        loss = fmean(row["train/loss"] for row in read_rows(run))
         return {"samples_per_second": summary["samples_per_second"], "loss": loss}
 
     contestants: dict[str, Callable[[], dict[str, float]]] = {
@@ -113,15 +129,9 @@ def bench_mlp(folder: Path, rounds: int) -> None:
 
 
 def bench_checkpoint(folder: Path, rounds: int) -> None:
-    text = folder / "text"
-    text.write_bytes(bytes(range(256)) * 4096)
     # Saves are far enough apart for each write to end before the next, as they are in real runs.
-    job = ["gpt", "--model.data", text, "--model.layers", 12, "--model.width", 768]
-    job += ["--model.heads", 12, "--batch-size", 1, "--max-steps", 25, "--plugin", "profile"]
+    job = [*gpt(folder, layers=12, width=768), "--max-steps", 25]
     saving = ["--plugin", "ckpt", "--ckpt.every", 8, "--ckpt.keep", 1]
-
-    def peak(run: Path) -> float:
-        return float(read_json(run / "profile/rank-0.json")["peak_resident_bytes"])
 
     plain_peak = peak(dshost(folder, *job))
     pauses: dict[str, list[float]] = defaultdict(list)
@@ -147,13 +157,50 @@ def bench_checkpoint(folder: Path, rounds: int) -> None:
     print(f"Target, at most one extra copy: {verdict(median(extra) <= 1.005)}")
 
 
+def bench_sharded(folder: Path, rounds: int) -> None:
+    layers, width, ranks, steps = 14, 768, 4, 4
+
+    def ours(strategy: str, *shape: object) -> tuple[float, float]:
+        job = [*gpt(folder, layers, width), *shape, "--clip-norm", "none", "--log-every", 1]
+        run = dshost(folder, *job, "--plugin", strategy, "--devices", ranks, "--max-steps", steps)
+        rates = [row["time/samples_per_second"] for row in read_rows(run)]
+        return peak(run), ranks / median(rates[1:])
+
+    idle, _ = ours("ddp", "--model.layers", 1, "--model.width", 12)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", ranks]
+    torchrun += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
+    memory, seconds = defaultdict(list), defaultdict(list)
+    for _ in range(rounds):
+        for name in ("ddp", "zero3"):
+            held, step = ours(name)
+            memory[name].append((held - idle) / 2**20)
+            seconds[name].append(step)
+        output = execute([*torchrun, HERE / "fsdp_peer.py", layers, width, steps], folder)
+        seconds["PyTorch's FSDP"].append(median(json.loads(output)["seconds"][1:]))
+
+    print(f"\ngpt {layers} x {width}, {ranks} ranks of one thread, 128 tokens a rank")
+    print("| Strategy | Seconds a step | MiB a rank, above an idle one |\n|---|---|---|")
+    for name, values in seconds.items():
+        held_text = spread(memory[name], ",.0f") if name in memory else "not measured"
+        print(f"| {name} | {spread(values, '.2f')} | {held_text} |")
+    share = median(memory["zero3"]) / median(memory["ddp"])
+    pace = median(seconds["zero3"]) / median(seconds["PyTorch's FSDP"])
+    print(f"Target, at most 40% of ddp's memory: {share:.0%}, {verdict(share <= 0.4)}")
+    print(f"Target, a step no longer than FSDP's: {pace:.2f} times, {verdict(pace <= 1)}")
+
+
 def bench_sampler(folder: Path, rounds: int) -> None:
     print("\nThe sampler")
     for _ in range(rounds):
         print(execute([BUILD / "tests/bin/sampler_bench"], folder), end="")
 
 
-BENCHMARKS = {"mlp": bench_mlp, "checkpoint": bench_checkpoint, "sampler": bench_sampler}
+BENCHMARKS = {
+    "mlp": bench_mlp,
+    "checkpoint": bench_checkpoint,
+    "sharded": bench_sharded,
+    "sampler": bench_sampler,
+}
 
 
 def main() -> None:

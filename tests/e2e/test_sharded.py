@@ -2,13 +2,14 @@
 
 import json
 import shutil
+import subprocess
 from collections import Counter
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from harness import dshost, fit
+from harness import command, dshost, environment, fit
 from twins import assert_same_weights, weights
 
 # Widths that neither ranks nor cache lines divide, and blocks smaller than a unit.
@@ -66,6 +67,12 @@ def test_every_stage_matches_single_and_resumes_bit_for_bit(tmp_path, single, st
 def test_copies_of_a_sharded_model_match_single(tmp_path, single, options):
     fit(tmp_path, *GPT, *SGD, *options, "--stop-at-step", 9, status=75)
     assert_same_run(fit(tmp_path, *GPT, *SGD, *options), single[0])
+
+
+def test_units_large_enough_to_be_gathered_in_place_match_single(tmp_path):
+    job = [*GPT, *SGD, "--model.width=96", "--max-steps=3"]
+    run = fit(tmp_path / "run", *job, "--plugin=zero3", "--devices=3")
+    assert_same_run(run, fit(tmp_path / "single", *job))
 
 
 def test_bf16_on_the_wire_rounds_gradients_and_no_more(tmp_path, single):
@@ -210,3 +217,28 @@ def test_recomputation_keeps_one_units_activations_at_a_time(tmp_path):
     # A block saves at least its perceptron's two activations, each 4 times the width.
     at_least = 14 * 2 * (16 * 512 * 4 * 32) * 4
     assert peak("plain") - peak("run", "--recompute") > at_least
+
+
+@pytest.mark.slow
+def test_a_model_trains_under_a_memory_cap_at_which_ddp_fails(tmp_path):
+    job = [
+        *GPT,
+        "--model.layers=14",
+        "--model.width=768",
+        "--model.heads=12",
+        "--model.context=128",
+    ]
+    job += ["--devices=4", "--threads=1", "--global-batch-size=4", "--max-steps=2"]
+
+    def capped(name):
+        words = command(
+            *job, "--limit-val-batches=0", "--plugin", name, "--run-dir", tmp_path / name
+        )
+        limited = ["prlimit", f"--data={1200 << 20}", *words]
+        return subprocess.run(limited, env=environment(), capture_output=True, text=True)
+
+    ddp, stage_3 = capped("ddp"), capped("zero3")
+    assert ddp.returncode == 1
+    assert "out of memory" in ddp.stderr
+    assert "--plugin sharded" in ddp.stderr
+    assert stage_3.returncode == 0, stage_3.stderr

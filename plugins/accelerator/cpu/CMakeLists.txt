@@ -9,6 +9,9 @@ target_link_libraries(dshost_sgemm PRIVATE ${CMAKE_DL_LIBS})
 add_library(dshost_onednn_products STATIC onednn_products.cpp)
 target_link_libraries(dshost_onednn_products PUBLIC LibTorch::cpu dshost_sgemm)
 
-dshost_add_plugin(cpu LIBTORCH SOURCES cpu.cpp LIBRARIES dshost_onednn_products)
+add_library(dshost_arena STATIC arena.cpp)
+
+dshost_add_plugin(cpu LIBTORCH SOURCES allocator.cpp cpu.cpp route.cpp
+  LIBRARIES dshost_arena dshost_onednn_products)
 target_compile_definitions(cpu_plugin PRIVATE USE_C10D_GLOO)
 target_include_directories(cpu_plugin SYSTEM PRIVATE ${DSHOST_GLOO_INCLUDE_DIR})

@@ -1,12 +1,13 @@
 // The CPU: Gloo between ranks, and the faster library for matrix products.
 #include <ATen/Version.h>
-#include <malloc.h>
 
+#include <cstdlib>
 #include <dshost/sdk/accelerator.hpp>
-#include <limits>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
+#include "allocator.hpp"
 #include "onednn_products.hpp"
+#include "route.hpp"
 #include "sgemm.hpp"
 
 namespace {
@@ -15,16 +16,10 @@ namespace {
 // processor's identity, never on a timing, so that a run rounds the same way every time.
 bool onednn_is_faster() { return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512f"); }
 
-// A step frees what the next one needs. Given back to the system, it would be faulted in again.
-void keep_freed_memory() {
-  mallopt(M_MMAP_MAX, 0);
-  mallopt(M_TRIM_THRESHOLD, std::numeric_limits<int>::max());
-}
-
 class Cpu : public dshost::Accelerator {
  public:
   explicit Cpu(dshost::Host host) : Accelerator(host) {
-    if (host.option<bool>("keep-memory")) keep_freed_memory();
+    if (host.option<bool>("keep-memory")) cpu::keep_freed_memory();
 
     std::string kernels = std::string(__builtin_cpu_is("amd") ? "AMD " : "") +
                           at::get_cpu_capability() + ", matrix products by ";
@@ -41,9 +36,13 @@ class Cpu : public dshost::Accelerator {
  private:
   Backend make_backend(const Meeting& meeting) override {
     using Gloo = c10d::ProcessGroupGloo;
-    auto options = meeting.single_node ? Gloo::Options::create(meeting.timeout)
-                                       : Gloo::Options::create_default(meeting.timeout);
-    if (meeting.single_node) options->devices.push_back(Gloo::createDeviceForHostname("127.0.0.1"));
+    const bool named = !meeting.single_node && std::getenv("GLOO_SOCKET_IFNAME") != nullptr;
+    auto options = named ? Gloo::Options::create_default(meeting.timeout)
+                         : Gloo::Options::create(meeting.timeout);
+    if (!named) {
+      options->devices.push_back(Gloo::createDeviceForHostname(
+          meeting.single_node ? "127.0.0.1" : cpu::own_address_towards(meeting.host)));
+    }
     return c10::make_intrusive<Gloo>(meeting.store, meeting.rank, meeting.size, options);
   }
 

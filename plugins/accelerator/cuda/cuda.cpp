@@ -19,6 +19,12 @@ class Cuda : public dshost::Accelerator {
                                std::to_string(visible) +
                                " visible GPUs; see --devices and CUDA_VISIBLE_DEVICES");
     }
+    const bool deterministic = host.option<bool>("deterministic");
+    if (deterministic) {
+      setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", /*overwrite=*/0);  // or cuBLAS is not
+      at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false);
+      at::globalContext().setDeterministicCuDNN(true);
+    }
     at::globalContext().lazyInitDevice(at::kCUDA);
     c10::cuda::set_device(device_.index());
 
@@ -26,7 +32,8 @@ class Cuda : public dshost::Accelerator {
     at::globalContext().setAllowTF32CuBLAS(tf32);
     at::globalContext().setAllowTF32CuDNN(tf32);
     const std::string name = at::cuda::getCurrentDeviceProperties()->name;
-    describe(device_.str(), name + (tf32 ? ", TF32" : ""));
+    describe(device_.str(),
+             name + (tf32 ? ", TF32" : "") + (deterministic ? ", deterministic" : ""));
   }
 
  private:
@@ -49,6 +56,8 @@ class Cuda : public dshost::Accelerator {
 DSHOST_PLUGIN(Cuda, {
   "name": "cuda", "kind": "accelerator", "help": "NVIDIA GPUs, with NCCL between ranks",
   "options": [
+    {"name": "deterministic", "type": "bool", "default": false,
+     "help": "Use only kernels that round alike every time, which an exact resume needs"},
     {"name": "tf32", "type": "bool", "default": false, "alters-result": true,
      "help": "Let fp32 products and convolutions round their inputs to TF32"}
   ]

@@ -6,6 +6,7 @@
 #include <chrono>
 #include <dshost/sdk/c10d_group.hpp>
 #include <dshost/sdk/plugin.hpp>
+#include <dshost/sdk/roll_call.hpp>
 #include <optional>
 #include <string>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
@@ -35,6 +36,7 @@ class Accelerator : public Plugin {
     int rank;
     int size;
     std::chrono::milliseconds timeout;
+    std::string host;  // of the store
     bool single_node;
   };
 
@@ -48,22 +50,34 @@ class Accelerator : public Plugin {
   virtual void synchronize() {}
 
  private:
-  void connect(const dsh_rendezvous* rendezvous, const dsh_group** group) {
-    const auto timeout = std::chrono::ceil<std::chrono::milliseconds>(
-        std::chrono::duration<double>(rendezvous->timeout_seconds));
-    c10d::TCPStoreOptions options{.port = static_cast<uint16_t>(rendezvous->port),
-                                  .isServer = rendezvous->serves != 0,
+  static C10dGroup::Store open_store(const dsh_rendezvous& rendezvous,
+                                     std::chrono::milliseconds timeout) {
+    c10d::TCPStoreOptions options{.port = static_cast<uint16_t>(rendezvous.port),
+                                  .isServer = rendezvous.serves != 0,
                                   .waitWorkers = false,
                                   .timeout = timeout};
     // Left to itself, the store would listen on every interface.
-    if (options.isServer) options.masterListenFd = rendezvous->listen_fd;
+    if (options.isServer) options.masterListenFd = rendezvous.listen_fd;
+    try {
+      return c10::make_intrusive<c10d::TCPStore>(rendezvous.host, options);
+    } catch (const c10::DistNetworkError& error) {
+      if (options.isServer) throw;
+      throw std::runtime_error(c10::str("rank 0 never arrived at ", rendezvous.host, ":",
+                                        rendezvous.port, ": ", error.what_without_backtrace()));
+    }
+  }
 
-    const bool single_node = rendezvous->single_node != 0;
-    group_.emplace(host(), c10::make_intrusive<c10d::TCPStore>(rendezvous->host, options),
-                   run().rank, run().world_size,
-                   [this, timeout, single_node](const C10dGroup::Store& store, int rank, int size) {
-                     return make_backend({store, rank, size, timeout, single_node});
-                   });
+  void connect(const dsh_rendezvous* rendezvous, const dsh_group** group) {
+    const Meeting world{.timeout = std::chrono::ceil<std::chrono::milliseconds>(
+                            std::chrono::duration<double>(rendezvous->timeout_seconds)),
+                        .host = rendezvous->host,
+                        .single_node = rendezvous->single_node != 0};
+    RollCall roll_call(open_store(*rendezvous, world.timeout), world.timeout);
+    group_.emplace(
+        host(), roll_call.attend(run().rank, run().world_size), run().rank, run().world_size,
+        [this, world](const C10dGroup::Store& store, int rank, int size) {
+          return make_backend({store, rank, size, world.timeout, world.host, world.single_node});
+        });
     *group = group_->table();
   }
 

@@ -13,7 +13,7 @@
 #include <vector>
 
 struct dsh_work {
-  c10::intrusive_ptr<c10d::Work> work;
+  std::vector<c10::intrusive_ptr<c10d::Work>> parts;
   std::function<void()> then;
 };
 
@@ -67,31 +67,49 @@ class C10dGroup {
 
   void sum(dsh_tensor* tensor, dsh_work** work) {
     std::vector<at::Tensor> tensors{borrow(tensor)};
-    *work = new dsh_work{backend_->allreduce(tensors)};
+    *work = new dsh_work{{backend_->allreduce(tensors)}};
   }
 
   void broadcast(dsh_tensor* tensor, int32_t root, dsh_work** work) {
-    std::vector<at::Tensor> tensors{borrow(tensor)};
-    *work = new dsh_work{backend_->broadcast(tensors, {.rootRank = root})};
+    *work = new dsh_work{{start_broadcast(borrow(tensor), root)}};
   }
+
+  c10::intrusive_ptr<c10d::Work> start_broadcast(const at::Tensor& tensor, int32_t root) {
+    std::vector<at::Tensor> tensors{tensor};
+    return backend_->broadcast(tensors, {.rootRank = root});
+  }
+
+  [[nodiscard]] bool is_gloo() const { return backend_->getBackendName() == "gloo"; }
 
   void all_gather(dsh_tensor* all, dsh_tensor* mine, dsh_work** work) {
     at::Tensor output = borrow(all);
     at::Tensor input = borrow(mine).view(-1);
-    *work = new dsh_work{backend_->_allgather_base(output, input)};
+    constexpr size_t kLargeBytes = size_t{64} << 10U;
+    if (!is_gloo() || input.nbytes() < kLargeBytes) {
+      *work = new dsh_work{{backend_->_allgather_base(output, input)}};
+      return;
+    }
+    // Gloo's own gathers into a second buffer of the whole size, and copies from there.
+    const at::Tensor parts = output.view({table_.world_size, -1});
+    if (parts[table_.rank].data_ptr() != input.data_ptr()) parts[table_.rank].copy_(input);
+    auto all_parts = std::make_unique<dsh_work>();
+    for (int32_t root = 0; root < table_.world_size; ++root) {
+      all_parts->parts.push_back(start_broadcast(parts[root], root));
+    }
+    *work = all_parts.release();
   }
 
   void sum_scatter(dsh_tensor* mine, dsh_tensor* all, dsh_work** work) {
     at::Tensor output = borrow(mine);
     at::Tensor input = borrow(all);
-    if (backend_->getBackendName() != "gloo") {
-      *work = new dsh_work{backend_->_reduce_scatter_base(output, input)};
+    if (!is_gloo()) {
+      *work = new dsh_work{{backend_->_reduce_scatter_base(output, input)}};
       return;
     }
     // Gloo's own sums the whole on every rank and then drops most of it: twice the traffic.
     at::Tensor parts = input.new_empty(input.sizes());
     std::vector<int64_t> evenly;
-    *work = new dsh_work{backend_->alltoall_base(parts, input, evenly, evenly),
+    *work = new dsh_work{{backend_->alltoall_base(parts, input, evenly, evenly)},
                          [output, parts = parts.view({table_.world_size, -1})] {
                            output.copy_(parts[0]);
                            for (int64_t i = 1; i < parts.size(0); ++i) output.add_(parts[i]);
@@ -100,7 +118,7 @@ class C10dGroup {
 
   void wait(dsh_work* handle) {
     const std::unique_ptr<dsh_work> work(handle);
-    work->work->wait();
+    for (const auto& part : work->parts) part->wait();
     if (work->then) work->then();
   }
 
