@@ -59,6 +59,12 @@ std::string holder_of(const Descriptor& lock) {
 
 fs::path intended_run_directory(const Plan& plan) {
   if (is_set(plan.settings["run-dir"])) return plan.settings.text("run-dir");
+  const Placement& placement = plan.topology.placement;
+  if (placement.process_count > 1 && placement.job_id.empty()) {
+    throw UsageError(
+        "this job has several processes but no id to name a directory; pass --run-dir, the same "
+        "for all and on a file system that they share");
+  }
   return fs::current_path() / "runs" / plan.model().name / run_id(plan);
 }
 
@@ -68,7 +74,10 @@ RunDirectory::RunDirectory(const Plan& plan) : path_(intended_run_directory(plan
     if (placement.process == 0 && !is_set(plan.settings["run-dir"])) {
       create_default(/*must_be_new=*/placement.job_id.empty());
     }
-    const bool evaluates_a_run = plan.command != "fit" && fs::exists(path_ / kRunIdFile);
+    // A copy made with `*` has lost the hidden file.
+    const bool holds_a_run = fs::exists(path_ / kRunIdFile) || fs::exists(path_ / "checkpoints") ||
+                             fs::exists(path_ / "model.safetensors");
+    const bool evaluates_a_run = plan.command != "fit" && holds_a_run;
     output_ = evaluates_a_run ? path_ / plan.command : path_;
     fs::create_directories(output_);
     if (::access(output_.c_str(), W_OK) != 0) refuse_unwritable(output_, errno_text());
