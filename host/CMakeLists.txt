@@ -9,7 +9,7 @@ add_library(dshost_host STATIC
   # What there is
   elf_note.cpp listing.cpp machine.cpp manifest.cpp registry.cpp
   # What will run
-  choice.cpp plan.cpp selection.cpp settings.cpp settings_json.cpp topology.cpp
+  choice.cpp nodes.cpp plan.cpp selection.cpp settings.cpp settings_json.cpp topology.cpp
   # Running it
   bulletin.cpp commands.cpp discovery.cpp host_table.cpp launcher.cpp library.cpp log.cpp
   postmortem.cpp rank.cpp rendezvous.cpp restart.cpp run_directory.cpp signals.cpp supervisor.cpp)

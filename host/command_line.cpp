@@ -22,6 +22,9 @@ po::options_description run_flags() {
       ("no-plugin", text("NAME"), "Leave out a default or configured plugin; repeatable")  //
       ("plugin-dir", text("DIR"), "Search this folder for plugins first; repeatable")      //
       ("config", text("FILE"), "Read settings from JSON; repeatable, and flags win")       //
+      ("nodes", text("N"), "Run on this many nodes, with one dshost on each")              //
+      ("node-rank", text("K"), "This node's number, from 0")                               //
+      ("rendezvous", text("HOST:PORT"), "Where node 0 listens for the others")             //
       ("print-config", "Print the settings as JSON, and stop")                             //
       ("dry-run", "Check everything, print the plan, and stop")                            //
       ("help,h", "Print this help")                                                        //

@@ -8,6 +8,7 @@
 #include "host/launcher.hpp"
 #include "host/listing.hpp"
 #include "host/log.hpp"
+#include "host/nodes.hpp"
 #include "host/plan.hpp"
 
 namespace dshost::host {
@@ -73,7 +74,8 @@ Request request_for(const CommandLine& line) {
 }
 
 std::string preview(const CommandLine& line) {
-  const Plan plan = make_plan(request_for(line), Machine::probe());
+  const Plan plan =
+      make_plan(request_for(line), Machine::probe(), read_placement(line, std::getenv));
   for (const std::string& warning : plan.warnings) report(DSH_LOG_WARNING, warning);
   return line.has("print-config") ? plan.settings.config_json() : describe_plan(plan);
 }

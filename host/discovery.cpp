@@ -11,9 +11,6 @@
 namespace dshost::host {
 namespace {
 
-constexpr int kMostProcesses = 1 << 20;
-constexpr int kLastPort = 65535;
-
 Placement checked(const dsh_placement& given) {
   Placement placement{.job_id = given.job_id == nullptr ? "" : given.job_id,
                       .cores = std::max(given.cores, 0),
@@ -23,6 +20,7 @@ Placement checked(const dsh_placement& given) {
   placement.process = given.process;
   placement.local_count = std::max(given.local_count, 1);
   placement.local_process = given.local_process;
+  placement.one_rank = given.one_rank != 0;
   placement.port = given.port;
   placement.host = given.host == nullptr ? "" : given.host;
 
@@ -41,7 +39,7 @@ Placement checked(const dsh_placement& given) {
   return placement;
 }
 
-std::optional<Placement> ask(const Choice& choice, const HostContext& context) {
+std::optional<Placement> ask(const Choice& choice, const HostContext& context, bool is_placed) {
   const dsh_plugin& plugin = load_plugin(*choice.file);
   const HostTable table(context, choice.manifest().name, choice.scope);
   const Host host(&table);
@@ -57,29 +55,37 @@ std::optional<Placement> ask(const Choice& choice, const HostContext& context) {
   if (!can_discover) {
     throw UsageError("its manifest says \"cluster\", but it does not offer " DSH_CLUSTER);
   }
-  dsh_placement given{.size = DSH_PLACEMENT_SIZE};
+  dsh_placement given{.size = DSH_PLACEMENT_SIZE, .is_placed = is_placed ? 1 : 0};
   host.check(cluster->discover(self, &given));
   Placement placement = checked(given);
   if (given.process_count == 0 && placement.job_id.empty()) return std::nullopt;
   return placement;
 }
 
+Placement within_job(Placement placement, const Placement& job) {
+  if (!job.job_id.empty()) placement.job_id = job.job_id;
+  placement.restarted |= job.restarted;
+  return placement;
+}
+
 }  // namespace
 
-Placement discover_placement(const Plan& plan) {
+Placement discover_placement(const Plan& plan, const std::optional<Placement>& known) {
   const HostContext context(plan.settings, Log());
   for (const Choice& choice : plan.plugins) {
     if (!choice.manifest().cluster) continue;
     const std::string source = "plugin " + quote(choice.manifest().name) + ": ";
     try {
-      if (const auto placement = ask(choice, context)) return *placement;
+      if (const auto answer = ask(choice, context, known.has_value())) {
+        return known ? within_job(*known, *answer) : *answer;
+      }
     } catch (const UsageError& error) {
       throw UsageError(source + error.what());
     } catch (const std::exception& error) {
       throw std::runtime_error(source + error.what());
     }
   }
-  return {};
+  return known.value_or(Placement{});
 }
 
 }  // namespace dshost::host

@@ -6,6 +6,7 @@
 namespace dshost::host {
 
 // The first answer of the plan's cluster plugins, or a process on its own. Runs their code.
-Placement discover_placement(const Plan& plan);
+// To a `known` placement they add only the job's id, which outlasts a requeue.
+Placement discover_placement(const Plan& plan, const std::optional<Placement>& known);
 
 }  // namespace dshost::host

@@ -5,6 +5,7 @@
 #include "core/store/durable_file.hpp"
 #include "host/discovery.hpp"
 #include "host/log.hpp"
+#include "host/nodes.hpp"
 #include "host/restart.hpp"
 #include "host/supervisor.hpp"
 
@@ -21,9 +22,12 @@ void export_thread_count(const Plan& plan) {
 // The first plan makes every refusal that it can before a cluster plugin's code runs.
 Plan plan_with_placement(const Request& request) {
   const Machine machine = Machine::probe();
-  const Plan unplaced = make_plan(request, machine);
-  export_thread_count(unplaced);
-  Plan plan = make_plan(request, machine, discover_placement(unplaced));
+  const std::optional<Placement> known = read_placement(request.line, std::getenv);
+  Plan plan = make_plan(request, machine, known);
+  export_thread_count(plan);
+  // Nodes that were started by hand may belong to different jobs of a scheduler.
+  if (request.line.has("nodes")) return plan;
+  plan = make_plan(request, machine, discover_placement(plan, known));
   export_thread_count(plan);
   return plan;
 }

@@ -63,11 +63,6 @@ Plan make_plan(const Request& request, const Machine& machine,
   if (!is_set(settings["threads"])) {
     settings.set("threads", int64_t{default_threads(machine, topology)});
   }
-  if (topology.placement.process_count > 1 && topology.placement.job_id.empty() &&
-      !is_set(settings["run-dir"])) {
-    throw UsageError(
-        "this job has several processes but no id to name a directory; pass --run-dir");
-  }
   Names warnings = selection.warnings();
   if (topology.placement.process_count > 1 && topology.placement.process == 0 &&
       std::get<int64_t>(settings["max-restarts"]) > 0) {

@@ -71,7 +71,8 @@ Rendezvous open_rendezvous(const Topology& topology) {
     rendezvous.host = kLoopback;
   }
   rendezvous.is_loopback = is_loopback(rendezvous.host);
-  if (topology.world_size() == 1 || placement.process != 0) return rendezvous;
+  if (topology.world_size() == 1 || placement.process != 0 || placement.store_is_served)
+    return rendezvous;
 
   rendezvous.listener = rendezvous.is_loopback ? try_listening(rendezvous.host, rendezvous.port)
                                                : listen_everywhere(rendezvous.port);

@@ -10,6 +10,7 @@
 namespace dshost::host {
 
 // --run-dir, else runs/MODEL/JOB-HASH under a scheduler, else runs/MODEL/TIMESTAMP. Absolute.
+// Several processes cannot agree on a timestamp, so they get a UsageError instead.
 std::filesystem::path intended_run_directory(const Plan& plan);
 
 class RunDirectory {

@@ -22,11 +22,13 @@ int usable_gpus(const Selection& selection, const Machine& machine) {
 // `devices` is zero if unset.
 int ranks_of_this_process(int devices, const Choice* strategy, int gpus,
                           const Placement& placement) {
-  if (placement.local_count > 1) {
+  if (placement.one_rank || placement.local_count > 1) {
     if (devices > 1 && devices != placement.local_count) {
       throw UsageError("--devices is " + std::to_string(devices) + ", but the scheduler started " +
-                       std::to_string(placement.local_count) +
-                       " processes on this node, each of them one rank; leave --devices out");
+                       (placement.local_count == 1 ? "one process on this node, to be"
+                                                   : std::to_string(placement.local_count) +
+                                                         " processes on this node, each of them") +
+                       " one rank; leave --devices out");
     }
     return 1;
   }

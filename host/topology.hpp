@@ -8,7 +8,10 @@
 
 namespace dshost::host {
 
-// Where a scheduler put this process; see dshost/cluster.h.
+inline constexpr int kMostProcesses = 1 << 20;
+inline constexpr int kLastPort = 65535;
+
+// Where a scheduler or the user put this process; see dshost/cluster.h.
 struct Placement {
   int process_count = 1;
   int process = 0;
@@ -19,6 +22,8 @@ struct Placement {
   std::string job_id;
   int cores = 0;  // that are this process's alone; 0 if unknown
   bool restarted = false;
+  bool one_rank = false;         // even if it is alone on its node
+  bool store_is_served = false;  // by torchrun's agent, so process 0 does not listen
 
   bool is_single_node() const { return local_count == process_count; }
 };

@@ -234,6 +234,7 @@ def test_a_signal_to_the_last_rank_of_two_a_node_requeues_once_after_the_commit(
         ("-N2", "srun", ["--devices", 2], 4),
         ("-N2 --ntasks-per-node=2", "srun --distribution=cyclic", [], 4),
         ("-N2 -n6", "srun", [], 6),  # four and two
+        ("-N2 -n3", "srun", [], 3),  # two and one
         ("-N1 -n2", "srun", [], 2),
     ],
 )
@@ -251,13 +252,6 @@ def test_a_task_starts_no_more_threads_than_it_has_cores(cluster):
     job = cluster.sbatch("-n1", "--wrap", "srun dshost --run-dir run --max-steps 1 toy")
     assert cluster.wait_for_stop(job) == "COMPLETED"
     assert cluster.run.config["threads"] == 1
-
-
-def test_a_lone_task_beside_several_is_refused(cluster):
-    job = cluster.submit("-N2 -n3")
-    assert cluster.wait_for_stop(job) == "FAILED"
-    assert cluster.statuses == [2]
-    assert "use --ntasks-per-node" in cluster.output
 
 
 def test_array_elements_keep_apart_and_are_requeued_alone(cluster, unbroken):

@@ -10,13 +10,14 @@
 
 #define DSH_CLUSTER "dshost.cluster/1"
 
-/* The caller sets `size` and zeroes the rest. Strings live as long as the instance. */
+/* The caller sets `size` and `is_placed`, and zeroes the rest. Strings live as long as the
+ * instance. */
 typedef struct dsh_placement {
   uint32_t size;
   int32_t process_count; /* dshost processes in the job, this one included; 0 if unknown */
   int32_t process;       /* this one's number */
   /* Processes on this node, and this one's number among them. With several, each is one rank.
-   * A process alone on its node starts --devices ranks. */
+   * A process alone on its node starts --devices ranks, unless `one_rank` is set. */
   int32_t local_count;
   int32_t local_process;
   int32_t port; /* where process 0 is to listen, with several processes */
@@ -28,8 +29,14 @@ typedef struct dsh_placement {
   /* Nonzero if the scheduler has started this job before. If that `job_id` had begun the run,
    * `--resume never` or PATH yields to the run's own checkpoints. */
   int32_t restarted;
+  /* Nonzero if this process is exactly one rank. Set it in all processes if any node has several.
+   */
+  int32_t one_rank;
+  /* Nonzero if another launcher, such as torchrun, has placed this process within the scheduler's
+   * job. Only `job_id` and `restarted` are then used. */
+  int32_t is_placed;
 } dsh_placement;
-#define DSH_PLACEMENT_SIZE DSH_SIZE_TO(dsh_placement, restarted)
+#define DSH_PLACEMENT_SIZE DSH_SIZE_TO(dsh_placement, is_placed)
 
 typedef struct dsh_cluster {
   uint32_t size;

@@ -82,11 +82,6 @@ std::optional<Task> read_task(const Environment& environment, int pid) {
            std::to_string(local_index) + " on node " + std::to_string(node) + " of " +
            std::to_string(nodes.size()) + " with " + layout + " tasks a node");
   }
-  // A task alone on its node starts a rank for each device, and the others would not know how many.
-  if (const auto [fewest, most] = std::ranges::minmax(counts); fewest == 1 && most > 1) {
-    throw UsageError("srun put one task on some nodes and several on others (" + layout +
-                     "); use --ntasks-per-node, or at least two tasks on every node");
-  }
   if (index == 0 && node != 0) {
     throw UsageError("the other tasks look for task 0 on " + nodes.front() + ", but it is on " +
                      nodes[node] + "; use srun --distribution=block");
@@ -97,6 +92,7 @@ std::optional<Task> read_task(const Environment& environment, int pid) {
               .local_count = static_cast<int32_t>(counts[node]),
               .local_index = static_cast<int32_t>(local_index),
               .cores = static_cast<int32_t>(number_or(environment, "SLURM_CPUS_PER_TASK", share)),
+              .one_rank = count > nodes.size(),
               .first_node = nodes.front(),
               .step = number(environment, "SLURM_STEP_ID")};
 }

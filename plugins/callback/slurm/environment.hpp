@@ -28,7 +28,8 @@ struct Task {
   int32_t index = 0;
   int32_t local_count = 1;
   int32_t local_index = 0;
-  int32_t cores = 0;  // 0 if unknown
+  int32_t cores = 0;      // 0 if unknown
+  bool one_rank = false;  // because some node has several tasks
   std::string first_node;
   uint32_t step = 0;
 };

@@ -57,6 +57,7 @@ class Slurm : public dshost::Plugin {
     if (!job_) return;
     placement->job_id = job_->id.c_str();
     placement->restarted = job_->restarts > 0 ? 1 : 0;
+    if (placement->is_placed != 0) return;
     const std::optional<slurm::Task> task = slurm::read_task(std::getenv, ::getpid());
     if (!task) {
       placement->cores = static_cast<int32_t>(job_->cores_on_node);
@@ -68,6 +69,7 @@ class Slurm : public dshost::Plugin {
     placement->process = task->index;
     placement->local_count = task->local_count;
     placement->local_process = task->local_index;
+    placement->one_rank = task->one_rank ? 1 : 0;
     placement->cores = task->cores;
     placement->host = meeting_host_.c_str();
     placement->port = host().option<std::optional<int32_t>>("port").value_or(

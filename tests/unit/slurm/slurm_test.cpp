@@ -187,7 +187,6 @@ TEST(Environment, ImpossiblePlacesAreRefusedWithTheCause) {
       {{{"SLURM_PROCID", "5"}}, "task 5 of 5"},
       {{{"SLURM_LOCALID", "2"}}, "cannot be number 2"},
       {{{"SLURM_STEP_TASKS_PER_NODE", "3(x2)"}}, "with 3(x2) tasks a node"},
-      {{{"SLURM_STEP_TASKS_PER_NODE", "1,4"}}, "--ntasks-per-node"},
       {{{"SLURM_PROCID", "0"}}, "task 0 on n09, but it is on n10"}};
   for (const auto& test : cases) {
     EXPECT_TRUE(fails_with<dshost::UsageError>(test.second, [&] { task_with(test.first); }));
