@@ -26,7 +26,7 @@ DSH_MANIFEST({
     {"name": "max-epochs", "type": "int", "min": 0, "alters-result": false,
      "help": "Finish after this many epochs"},
     {"name": "max-time", "type": "duration", "min": 0, "alters-result": false,
-     "help": "Save and exit 75 after this long"},
+     "help": "Save and exit 75 after this long, but not before one step"},
     {"name": "stop-at-step", "type": "int", "min": 0, "alters-result": false, "transient": true,
      "help": "Save and exit 75 after exactly this step"},
 
@@ -87,7 +87,11 @@ DSH_MANIFEST({
     {"name": "limit-train-batches", "type": "int", "min": 1,
      "help": "End each epoch after this many steps"},
     {"name": "limit-val-batches", "type": "int", "min": 0, "alters-result": false,
-     "help": "Batches a rank in validate, test and predict; 0 turns validation off"},
+     "help": "Batches a rank in a validation; 0 turns it off"},
+    {"name": "limit-test-batches", "type": "int", "min": 1, "alters-result": false,
+     "help": "Batches a rank in test"},
+    {"name": "limit-predict-batches", "type": "int", "min": 1, "alters-result": false,
+     "help": "Batches a rank in predict"},
     {"name": "log-every", "type": "int", "default": 50, "min": 1, "alters-result": false,
      "help": "Steps between rows of training metrics"},
 

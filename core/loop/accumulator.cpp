@@ -9,6 +9,33 @@
 
 namespace dshost {
 
+namespace {
+
+// Passes the gradients of a pass's weights through a function, for as long as it lives. Seeding
+// backward with zero is not enough to silence a batch: zero over zero is NaN.
+class GradientFilter {
+ public:
+  GradientFilter(const Network& network, int32_t pass, at::Tensor (*filter)(const at::Tensor&)) {
+    for (const Weight& weight : network.weights()) {
+      if (weight.pass != pass) continue;
+      hooks_.emplace_back(weight.tensor,
+                          weight.tensor.register_hook([filter](const at::Tensor& gradient) {
+                            return gradient.defined() ? filter(gradient) : gradient;
+                          }));
+    }
+  }
+  GradientFilter(const GradientFilter&) = delete;
+  GradientFilter& operator=(const GradientFilter&) = delete;
+  ~GradientFilter() {
+    for (const auto& [tensor, hook] : hooks_) tensor.remove_hook(hook);
+  }
+
+ private:
+  std::vector<std::pair<at::Tensor, unsigned>> hooks_;
+};
+
+}  // namespace
+
 Accumulator::Accumulator(Context& context, const Network& network)
     : context_(&context),
       network_(&network),
@@ -57,6 +84,12 @@ BatchResult Accumulator::run_batch(const Batch& batch, ModelCall& call, bool las
   const bool counts = !batch.filler && !result.weight.is_known_zero();
   const bool needed = counts || network_->needs_fillers();
   if (needed && (result.last_term.requires_grad() || !has_earlier_terms)) {
+    // Samples without weight still shape other ranks' losses through shared statistics.
+    std::optional<GradientFilter> without_nans;
+    if (!counts && !batch.filler) {
+      without_nans.emplace(*network_, call.pass,
+                           [](const at::Tensor& gradient) { return gradient.nan_to_num(0, 0, 0); });
+    }
     backward(call.pass, result.last_term, counts ? seed_ : zero_seed_, last);
   }
   return result;
@@ -66,19 +99,12 @@ BatchResult Accumulator::run_batch(const Batch& batch, ModelCall& call, bool las
 void Accumulator::run_filler(const Batch& batch, int32_t pass, bool last) {
   const BufferBackup buffers(*network_);
   const std::vector<at::Tensor> generators = generator_states(context_->device());
-  // A seed of zero is not enough: zero times an infinite derivative is NaN.
-  std::vector<std::pair<const at::Tensor*, unsigned>> hooks;
-  for (const Weight& weight : network_->weights()) {
-    if (weight.pass != pass) continue;
-    hooks.emplace_back(&weight.tensor, weight.tensor.register_hook([](const at::Tensor& gradient) {
-      return gradient.defined() ? at::zeros(gradient.sizes(), gradient.options()) : gradient;
-    }));
-  }
-
+  const GradientFilter zeros(*network_, pass, [](const at::Tensor& gradient) {
+    return at::zeros(gradient.sizes(), gradient.options());
+  });
   ModelCall call{.pass = pass};
   run_batch(batch, call, last);
 
-  for (const auto& [tensor, hook] : hooks) tensor->remove_hook(hook);
   set_generator_states(context_->device(), generators);
   buffers.restore();
 }

@@ -101,7 +101,7 @@ void Context::publish_progress() {
 }
 
 void Context::watch_for_stop() {
-  if (*job.stop_signal != 0 || (deadline_ns_ && monotonic_ns() >= *deadline_ns_)) {
+  if (*job.stop_signal != 0 || (has_stepped_ && deadline_ns_ && monotonic_ns() >= *deadline_ns_)) {
     requests.propose(DSH_REQUEST_SUSPEND);
   }
 }
@@ -122,7 +122,7 @@ Row Context::reduce(Meters& meters) const {
   return all.means();
 }
 
-void Context::record(int32_t split, const Row& row) {
+void Context::record(int32_t split, const Row& row, uint32_t flags) {
   std::vector<const char*> names;
   std::vector<double> values;
   for (const auto& [name, value] : row) {
@@ -132,6 +132,7 @@ void Context::record(int32_t split, const Row& row) {
     if (!name.starts_with("time/")) state.last_metrics[name] = value;
   }
   events.emit({.type = DSH_EVENT_METRICS,
+               .flags = flags,
                .split = split,
                .metric_count = row.size(),
                .metric_names = names.data(),

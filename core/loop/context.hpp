@@ -42,12 +42,14 @@ class Context {
 
   // Turns a signal, or the end of --max-time, into a request from this rank.
   void watch_for_stop();
+  // --max-time counts only from here, or a long validation could keep a run from ever moving on.
+  void count_a_step() { has_stepped_ = true; }
   // Collective. Finds out now, without waiting for the next step, whether the run must suspend.
   bool agree_on_suspending();
 
   // Collective. Empties `meters` into one row of means over all ranks.
   Row reduce(Meters& meters) const;
-  void record(int32_t split, const Row& row);
+  void record(int32_t split, const Row& row, uint32_t flags);
 
   const Job& job;
   const Host host;
@@ -74,6 +76,7 @@ class Context {
   c10::Device device_{c10::kCPU};
   std::string kernels_;
   std::optional<int64_t> deadline_ns_;
+  bool has_stepped_ = false;
 };
 
 }  // namespace dshost

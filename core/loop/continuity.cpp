@@ -2,6 +2,9 @@
 
 #include <torch/version.h>
 
+#include <algorithm>
+#include <array>
+
 #include "core/job.hpp"
 
 namespace dshost {
@@ -9,6 +12,8 @@ namespace dshost {
 using nlohmann::json;
 
 namespace {
+
+constexpr const char* kFingerprint = "training data (a hash of some samples)";
 
 // When and how a metric is measured matters once a schedule follows it.
 void add_cadence_of_monitored_metrics(const Context& context, json& result) {
@@ -25,11 +30,11 @@ void add_cadence_of_monitored_metrics(const Context& context, json& result) {
 
 }  // namespace
 
-json describe_conditions(const Context& context, int64_t training_samples) {
+json describe_conditions(const Context& context, int64_t training_samples,
+                         const std::string& data_fingerprint) {
   json result = context.job.result_settings;
   result["training samples"] = training_samples;
-  // They decide only how a run begins.
-  result.erase("init-from");
+  result[kFingerprint] = data_fingerprint;
   result.erase("init-partial");
 
   add_cadence_of_monitored_metrics(context, result);
@@ -64,9 +69,35 @@ std::string list_changes(const json& before, const json& now, const std::string&
   return lines;
 }
 
-void check_continuity(const Context& context, const json& before, const json& now,
-                      const std::string& origin) {
-  const std::string changes = list_changes(before.at("result"), now.at("result"));
+void carry_origin(const json& before, json& now) {
+  json& origin = now["result"]["init-from"];
+  if (origin.is_null()) origin = before.at("result").value("init-from", json());
+}
+
+bool order_differs(const json& before, const json& now) {
+  const auto differs = [&](const char* name) {
+    return before.at("result").value(name, json()) != now.at("result").value(name, json());
+  };
+  const bool by_length = !now.at("result").at("data.frames").is_null();
+  return std::ranges::any_of(
+             std::array{"training samples", "seed", "data.shuffle", "data.subset", "data.frames"},
+             differs) ||
+         (by_length &&
+          std::ranges::any_of(std::array{"batch-size", "data.grid", "data.sort", "data.drop-last"},
+                              differs));
+}
+
+void check_result(const Context& context, const json& before, const json& now,
+                  const std::string& origin) {
+  json compared = now;
+  carry_origin(before, compared);
+  // Augmented samples may round differently on another processor, though the data is the same.
+  const auto moved = [&](const char* name) {
+    return before.at("rounding").at(name) != now.at("rounding").at(name);
+  };
+  if (moved("kernels") || moved("LibTorch")) compared["result"].erase(kFingerprint);
+
+  const std::string changes = list_changes(before.at("result"), compared["result"]);
   if (!changes.empty()) {
     const std::string message =
         "settings that alter the result differ from " + origin + ":" + changes;
@@ -76,7 +107,9 @@ void check_continuity(const Context& context, const json& before, const json& no
     }
     context.warn_once(message);
   }
+}
 
+void warn_of_rounding(const Context& context, const json& before, const json& now) {
   const std::string rounding = list_changes(before.at("rounding"), now.at("rounding"));
   if (rounding.empty()) return;
   const bool batch_changes = before.at("rounding").at("ranks") != now.at("rounding").at("ranks") &&

@@ -4,6 +4,7 @@
 
 #include <dshost/sdk/tensor.hpp>
 
+#include "core/loop/digest.hpp"
 #include "core/loop/generators.hpp"
 #include "core/loop/tensors.hpp"
 
@@ -89,6 +90,26 @@ int64_t DataSource::open(int32_t split) {
                                       odd - counts.begin(), "; every rank must see all of it"));
   }
   return info.samples;
+}
+
+std::string DataSource::fingerprint(int32_t split) {
+  constexpr int64_t kSamples = 32;
+  const int64_t samples = splits_.at(split).samples;
+  std::vector<int64_t> keys(samples == DSH_STREAM ? kSamples : std::min(samples, kSamples));
+  Digest digest;
+  instance().on_its_behalf([&] {
+    if (int64_t cursor = 0; samples == DSH_STREAM) {
+      keys.resize(scan(split, cursor, keys));
+    } else {
+      for (int64_t i = 0; i < std::ssize(keys); ++i) keys[i] = i * (samples / std::ssize(keys));
+    }
+    for (const int64_t key : keys) {
+      Batch batch{.keys = {key}};
+      load(split, 0, batch);
+      for (const at::Tensor& tensor : batch.tensors) digest.add(shared_bytes_of(tensor).view);
+    }
+  });
+  return digest.text();
 }
 
 std::unique_ptr<Sampler> DataSource::make_sampler(int32_t split) {

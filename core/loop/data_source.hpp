@@ -32,6 +32,10 @@ class DataSource {
   // Returns the split's number of samples, or DSH_STREAM.
   int64_t open(int32_t split);
 
+  // A hash of a few samples from all over the split, or from the start of a stream. It tells other
+  // data from the same, but would miss a change to a few samples.
+  [[nodiscard]] std::string fingerprint(int32_t split);
+
   [[nodiscard]] std::unique_ptr<Sampler> make_sampler(int32_t split);
 
   // On any thread. The tensors are on the CPU, and pinned if they are bound for a device.

@@ -12,36 +12,41 @@ namespace {
 namespace fs = std::filesystem;
 using nlohmann::json;
 
+json describe(const store::Checkpoint& checkpoint) {
+  const store::CheckpointInfo& info = checkpoint.info();
+  return {{"path", checkpoint.path()},
+          {"step", info.step},
+          {"epoch", info.epoch},
+          {"settings", info.loop.at("conditions").at("result")}};
+}
+
 // Where the weights to evaluate are, and what is known of them. The path is empty for those of
 // --init-from, and with --resume never for untrained ones.
 json find_weights(const Context& context, const RunDirectory& directory) {
+  if (directory.resumes_by_name()) return describe(directory.find_checkpoint().value());
+
+  // The run's own --init-from comes along with its config.json, and is not what is asked for.
   const fs::path& run_dir = context.job.run_dir;
-  const auto resume = context.settings.get<std::string>("resume");
-  const auto finished = resume == "auto" ? directory.finished_summary() : std::nullopt;
-  if (finished) {
-    // Its last checkpoint has the same weights, and the model's own state too.
-    const fs::path last =
-        store::CheckpointStore(run_dir / "checkpoints").path_of(finished->at("step"));
-    if (fs::exists(last)) store::Checkpoint(last).verify();
-    return {{"path", fs::exists(last) ? last : run_dir / kModelFile},
+  const json& initial = context.job.settings.at("init-from");
+  const bool in_a_run = context.job.output_dir != run_dir;
+  if (context.settings.get<std::string>("resume") == "never" ||
+      (!initial.is_null() && (!in_a_run || initial != directory.recorded_setting("init-from")))) {
+    return {{"path", ""}};
+  }
+
+  // A checkpoint of the last step has the final weights, and the model's own state too.
+  const auto checkpoint = directory.newest_checkpoint();
+  const auto finished = directory.finished_summary();
+  if (finished && (!checkpoint || finished->at("step") != checkpoint->info().step)) {
+    return {{"path", run_dir / kModelFile},
             {"step", finished->at("step")},
             {"epoch", finished->at("epoch")},
             {"settings", finished->at("conditions").at("result")}};
   }
-  if (const auto checkpoint = directory.find_checkpoint()) {
-    const store::CheckpointInfo& info = checkpoint->info();
-    return {{"path", checkpoint->path()},
-            {"step", info.step},
-            {"epoch", info.epoch},
-            {"settings", info.loop.at("conditions").at("result")}};
-  }
-  if (resume == "auto" && !context.settings.find<std::string>("init-from")) {
-    throw UsageError(
-        "there are no weights to evaluate; name a run with --run-dir, a checkpoint " +
-        std::string(
-            "with --resume or weights with --init-from (--resume never takes untrained ones)"));
-  }
-  return {{"path", ""}};
+  if (checkpoint) return describe(*checkpoint);
+  throw UsageError(
+      "there are no weights to evaluate in " + run_dir.string() +
+      "; name a run with --run-dir, a checkpoint with --resume, or weights with --init-from");
 }
 
 void load(Context& context, const Network& network, const json& found) {
@@ -80,6 +85,10 @@ int evaluate(Context& context, Network& network) {
   const RunDirectory directory(context);
   const std::string verdict = context.leads() ? find_weights(context, directory).dump() : "";
   const json weights = json::parse(context.ranks().gather(verdict).front());
+  if (Evaluator::batch_limit(context.settings, split) == 0) {
+    throw UsageError(
+        "--limit-val-batches 0 leaves nothing to validate; pass --limit-val-batches none");
+  }
   if (context.leads()) directory.claim_for_evaluation();
 
   DataSource data(context);
@@ -94,7 +103,7 @@ int evaluate(Context& context, Network& network) {
 
   context.events.emit({.type = DSH_EVENT_RUN_START});
   const int64_t start_ns = monotonic_ns();
-  const bool finished = evaluator.evaluate(split == DSH_SPLIT_PREDICT ? &predictions : nullptr);
+  const bool finished = evaluator.evaluate(0, split == DSH_SPLIT_PREDICT ? &predictions : nullptr);
   const double seconds = static_cast<double>(monotonic_ns() - start_ns) / 1e9;
 
   context.events.enter(Activity::kFinishing);

@@ -18,12 +18,11 @@ Evaluator::Evaluator(Context& context, const Network& network, DataSource& data,
       network_(&network),
       model_(context, network),
       loader_(context, data, split, network.needs_fillers()),
-      limit_(
-          tighter(context.settings.find<int64_t>("limit-val-batches"), loader_.steps_left(0, 0))) {}
+      limit_(tighter(batch_limit(context.settings, split), loader_.steps_left(0, 0))) {}
 
-bool Evaluator::evaluate(Predictions* predictions) {
+bool Evaluator::evaluate(uint32_t row_flags, Predictions* predictions) {
   const std::optional<Row> row = run(limit_, 0, predictions);
-  if (row) context_->record(loader_.split(), *row);
+  if (row) context_->record(loader_.split(), *row, row_flags);
   return row.has_value();
 }
 

@@ -13,8 +13,12 @@ class Evaluator {
  public:
   Evaluator(Context& context, const Network& network, DataSource& data, int32_t split);
 
+  static std::optional<int64_t> batch_limit(const Settings& settings, int32_t split) {
+    return settings.find<int64_t>("limit-" + split_name(split) + "-batches");
+  }
+
   // Collective. Records the metrics, unless the run must suspend first: then it returns false.
-  bool evaluate(Predictions* predictions = nullptr);
+  bool evaluate(uint32_t row_flags, Predictions* predictions = nullptr);
 
   // Collective. Tries a few batches, so that a fault shows before hours of training.
   void check_sanity(int64_t batches);

@@ -4,61 +4,13 @@
 #include "core/loop/fit_loop.hpp"
 #include "core/loop/plugin_state.hpp"
 #include "core/loop/run_directory.hpp"
+#include "core/loop/start.hpp"
 #include "core/loop/weight_files.hpp"
 
 namespace dshost {
 namespace {
 
 using nlohmann::json;
-
-struct Start {
-  bool already_finished = false;
-  std::optional<store::Checkpoint> checkpoint;
-};
-
-// Rank 0 alone looks, since ranks could see a shared file system differently.
-Start look_for_start(const Context& context, const RunDirectory& directory,
-                     const json& conditions) {
-  const std::string place = context.job.run_dir.string();
-  const bool automatic = context.settings.get<std::string>("resume") == "auto";
-  const std::optional<json> finished = automatic ? directory.finished_summary() : std::nullopt;
-  if (finished && (finished->at("stopped_early") == true ||
-                   Limits(context.settings).reached(finished->at("step"), finished->at("epoch")))) {
-    json same_rounding = conditions;
-    same_rounding["rounding"] = finished->at("conditions").at("rounding");
-    check_continuity(context, finished->at("conditions"), same_rounding, "the run in " + place);
-    context.host.info(c10::str("the run in ", place, " has already finished, at step ",
-                               finished->at("step").dump()));
-    return {.already_finished = true};
-  }
-
-  Start start{.checkpoint = directory.find_checkpoint()};
-  if (!start.checkpoint) {
-    if (!finished) return start;
-    throw UsageError("the run in " + place +
-                     " finished without a checkpoint, so it cannot go on; " + "use its " +
-                     kModelFile + " with --init-from, and --plugin ckpt next time");
-  }
-  const std::string path = start.checkpoint->path();
-  if (!start.checkpoint->can_resume()) {
-    throw UsageError(path + " holds only weights, so it cannot resume a run; use --init-from");
-  }
-  check_continuity(context, start.checkpoint->info().loop.at("conditions"), conditions, path);
-  return start;
-}
-
-Start agree_on_start(const Context& context, const RunDirectory& directory,
-                     const json& conditions) {
-  constexpr const char* kFinished = "finished";  // no absolute path reads so
-  Start start;
-  if (context.leads()) start = look_for_start(context, directory, conditions);
-  const std::string path = start.checkpoint ? start.checkpoint->path().string() : "";
-  const std::string verdict =
-      context.ranks().gather(start.already_finished ? kFinished : path).front();
-  if (verdict == kFinished) return {.already_finished = true};
-  if (!context.leads() && !verdict.empty()) start.checkpoint.emplace(verdict);
-  return start;
-}
 
 void conclude(Context& context, const Network& network, const RunDirectory& directory,
               Outcome outcome, json summary) {
@@ -80,7 +32,8 @@ int fit(Context& context, Network& network, CheckpointWriter& writer) {
   // An earlier run here stays as it is until this one is sure to start.
   const RunDirectory directory(context);
   if (context.leads()) writer.store().recover();
-  const bool claims_early = context.leads() && directory.is_unused();
+  const bool claims_early =
+      context.leads() && directory.is_unused() && !directory.resumes_by_name();
   if (claims_early) writer.set_run_id(directory.claim_for_training(nullptr));
 
   DataSource data(context);
@@ -91,9 +44,10 @@ int fit(Context& context, Network& network, CheckpointWriter& writer) {
       context.settings.find<int64_t>("limit-val-batches") != 0 && data.open(DSH_SPLIT_VAL) != 0;
 
   context.events.enter(Activity::kRestoring);
-  const json conditions = describe_conditions(context, samples);
-  const auto [already_finished, checkpoint] = agree_on_start(context, directory, conditions);
+  json conditions = describe_conditions(context, samples, data.fingerprint(DSH_SPLIT_TRAIN));
+  auto [already_finished, checkpoint] = agree_on_start(context, directory, conditions);
   if (already_finished) return kExitFinished;
+  if (checkpoint) carry_origin(checkpoint->info().loop.at("conditions"), conditions);
 
   network.build();
   Trainer trainer(context, network);
@@ -104,11 +58,13 @@ int fit(Context& context, Network& network, CheckpointWriter& writer) {
 
   if (checkpoint) {
     checkpointer.restore(*checkpoint);
+    adapt_restored_state(context, checkpoint->info().loop.at("conditions"), conditions);
   } else {
     load_initial_weights(context, network);
   }
   FitLoop loop({context, network, trainer, loader, validation ? &*validation : nullptr,
                 checkpointer, writer});
+  context.ranks().barrier();  // claiming may move what other ranks are reading
   if (context.leads() && !claims_early) {
     writer.set_run_id(directory.claim_for_training(checkpoint ? &*checkpoint : nullptr));
   }
@@ -117,6 +73,7 @@ int fit(Context& context, Network& network, CheckpointWriter& writer) {
   seed_for_training(context);
   if (checkpoint) {
     context.host.info("resuming from " + checkpoint->path().string());
+    checkpoint.emplace(writer.store().path_of(context.state.step));
     load_plugin_state(context, *checkpoint);
   }
   context.events.emit(

@@ -18,6 +18,7 @@ FitLoop::FitLoop(const Parts& parts)
 
 Outcome FitLoop::run(bool resumed) {
   unsaved_ = !resumed;
+  if (resumed) resumable_step_ = state_.step;
   if (!resumed && parts_.validation != nullptr) {
     parts_.validation->check_sanity(context_.settings.get<int64_t>("sanity-batches"));
   }
@@ -55,7 +56,7 @@ void FitLoop::train_step() {
   throughput_.count_step(step.samples, monotonic_ns());
 
   events.emit({.type = DSH_EVENT_STEP_END, .flags = updated ? 0 : uint32_t{DSH_FLAG_SKIPPED}});
-  if (updated && state_.step % log_every_ == 0) record_training_row();
+  if (updated && state_.step % log_every_ == 0) record_training_row(0);
 }
 
 // What is due is part of the state, so a boundary that a stop cuts short is settled after resuming.
@@ -82,14 +83,16 @@ bool FitLoop::validate_if_due() {
   Requests& requests = context_.requests;
   state_.stopped_early |= requests.take(DSH_REQUEST_FINISH) != 0;
   state_.epoch_end_due |= state_.epoch_started && requests.take(DSH_REQUEST_END_EPOCH) != 0;
-  state_.validation_due |= requests.take(DSH_REQUEST_VALIDATE) != 0 || is_complete() ||
+  state_.validation_due |= requests.take(DSH_REQUEST_VALIDATE) != 0 ||
                            (state_.epoch_end_due && !validate_every_ &&
                             (state_.epoch + 1) % validate_every_epochs_ == 0);
-  if (is_complete()) record_training_row();
+  if (is_complete()) record_training_row(DSH_FLAG_CLOSING);
 
-  if (state_.validation_due && parts_.validation != nullptr &&
+  if ((state_.validation_due || is_complete()) && parts_.validation != nullptr &&
       state_.validated_step != state_.step) {
-    if (requests.is_agreed(DSH_REQUEST_SUSPEND) || !parts_.validation->evaluate()) return false;
+    const uint32_t flags = state_.validation_due ? 0 : uint32_t{DSH_FLAG_CLOSING};
+    if (requests.is_agreed(DSH_REQUEST_SUSPEND) || !parts_.validation->evaluate(flags))
+      return false;
     state_.validated_step = state_.step;
     unsaved_ = true;
     throughput_.restart_clock(monotonic_ns());
@@ -115,7 +118,7 @@ bool FitLoop::is_complete() const {
          limits_.reached(state_.step, state_.epoch + (state_.epoch_end_due ? 1 : 0));
 }
 
-void FitLoop::record_training_row() {
+void FitLoop::record_training_row(uint32_t flags) {
   if (!std::exchange(state_.row_due, false)) return;
   Row row = context_.reduce(context_.training_meters);
   row.insert(state_.step_values.begin(), state_.step_values.end());
@@ -124,16 +127,19 @@ void FitLoop::record_training_row() {
   if (const double rate = throughput_.take_recent(); rate > 0)
     row["time/samples_per_second"] = rate;
   unsaved_ = true;
-  context_.record(DSH_SPLIT_TRAIN, row);
+  context_.record(DSH_SPLIT_TRAIN, row, flags);
 }
 
 void FitLoop::save_if_due(Outcome outcome, bool interrupted) {
   // Saves that were asked of an unsettled boundary stay asked for, and replace this one later.
-  const std::optional<uint32_t> reasons =
+  std::optional<uint32_t> reasons =
       interrupted ? uint32_t{DSH_REQUEST_SUSPEND}
                   : context_.requests.take_save(outcome == Outcome::kFinished,
                                                 outcome == Outcome::kSuspended);
   if (!reasons || !unsaved_) return;
+  // This save replaces any earlier one of its step, which may be all that the run can resume from.
+  if (resumable_step_ == state_.step) *reasons &= ~uint32_t{DSH_REQUEST_WEIGHTS_ONLY};
+  if ((*reasons & DSH_REQUEST_WEIGHTS_ONLY) == 0) resumable_step_ = state_.step;
   parts_.checkpointer.save(*reasons);
   unsaved_ = false;
 }
@@ -144,6 +150,9 @@ void FitLoop::plan() {
     return tighter(left, epoch_limit_ ? std::optional(*epoch_limit_ - done) : std::nullopt);
   };
   const std::optional<int64_t> per_epoch = steps_in_epoch(0, 0);
+  // With --data.drop-last and more ranks than before, what is left may no longer fill a step.
+  state_.epoch_end_due |=
+      state_.epoch_step > 0 && steps_in_epoch(state_.cursor, state_.epoch_step).value_or(1) <= 0;
   std::optional<int64_t> steps = limits_.steps;
   std::optional<int64_t> epochs = limits_.epochs;
   if (per_epoch && limits_.epochs) {

@@ -39,7 +39,7 @@ class FitLoop {
   Outcome settle_boundary();
   bool validate_if_due();
   void end_epoch_if_due();
-  void record_training_row();
+  void record_training_row(uint32_t flags);
   [[nodiscard]] bool is_complete() const;
   void save_if_due(Outcome outcome, bool interrupted);
 
@@ -53,6 +53,7 @@ class FitLoop {
   int64_t validate_every_epochs_;
   int64_t log_every_;
   Throughput throughput_;
+  std::optional<int64_t> resumable_step_;
   bool unsaved_ = true;  // something has happened that the last checkpoint lacks
 };
 

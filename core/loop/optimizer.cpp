@@ -41,17 +41,23 @@ Optimizer::Optimizer(Context& context, const Network& network, size_t index)
 }
 
 void Optimizer::plan(int64_t steps, int64_t epochs) {
+  const int64_t length = by_epoch_ ? epochs : steps;
   int64_t& total = context_->state.schedules[schedule_scope_].total;
-  if (total == 0) total = by_epoch_ ? epochs : steps;
-  total = context_->settings.find<int64_t>(schedule_scope_ + ".total").value_or(total);
+  if (total == 0) total = length;
+  if (const auto given = context_->settings.find<int64_t>(schedule_scope_ + ".total")) {
+    total = *given;
+  } else if (length > 0 && std::abs(length - total) > total / 100 &&
+             rate_at(length - 1, total) != rate_at(length - 1, length)) {
+    context_->warn_once(c10::str(
+        "the schedule keeps its first length, ", total, ", though the run's is now ", length,
+        ", so the last rate will be ", rate_at(length - 1, total), "; to stretch it, pass --",
+        schedule_scope_, ".total ", length, " --allow-changes"));
+  }
 }
 
-double Optimizer::current_rate() const {
-  const ScheduleState& state = context_->state.schedules.at(schedule_scope_);
-  const dsh_schedule_point point{.size = DSH_SCHEDULE_POINT_SIZE,
-                                 .base_rate = base_rate_,
-                                 .done = by_epoch_ ? context_->state.epoch : state.updates,
-                                 .total = state.total};
+double Optimizer::rate_at(int64_t done, int64_t total) const {
+  const dsh_schedule_point point{
+      .size = DSH_SCHEDULE_POINT_SIZE, .base_rate = base_rate_, .done = done, .total = total};
   double rate = 0;
   schedule_.call(&dsh_schedule::rate, &point, &rate);
   if (!std::isfinite(rate) || rate < 0) {
@@ -62,7 +68,8 @@ double Optimizer::current_rate() const {
 }
 
 double Optimizer::update() {
-  const double rate = current_rate();
+  ScheduleState& schedule = context_->state.schedules.at(schedule_scope_);
+  const double rate = rate_at(by_epoch_ ? context_->state.epoch : schedule.updates, schedule.total);
   std::map<std::tuple<double, bool, int64_t>, std::vector<const Member*>> groups;
   for (Member& member : members_) {
     if (member.weight->slice->gradient == nullptr) continue;
@@ -71,7 +78,7 @@ double Optimizer::update() {
         &member);
   }
   for (const auto& [key, members] : groups) update_alike(members, rate);
-  ++context_->state.schedules.at(schedule_scope_).updates;
+  ++schedule.updates;
   return rate;
 }
 

@@ -37,7 +37,7 @@ class Optimizer {
     int64_t updates = 0;  // fewer than the optimizer's, if some steps did not use the weight
   };
 
-  [[nodiscard]] double current_rate() const;
+  [[nodiscard]] double rate_at(int64_t done, int64_t total) const;
   void update_alike(const std::vector<const Member*>& members, double rate) const;
 
   Context* context_;

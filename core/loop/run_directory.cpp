@@ -2,6 +2,7 @@
 
 #include <array>
 #include <fstream>
+#include <map>
 #include <random>
 #include <sstream>
 
@@ -34,6 +35,12 @@ std::string make_run_id() {
   std::ostringstream id;
   id << std::hex << entropy() << entropy() << entropy() << entropy();
   return id.str();
+}
+
+void copy_durably(const fs::path& folder, const fs::path& target) {
+  fs::copy(folder, target, fs::copy_options::recursive);
+  for (const auto& entry : fs::recursive_directory_iterator(target)) store::sync_path(entry.path());
+  store::sync_path(target);
 }
 
 fs::path unused_path(const fs::path& folder, const std::string& stem) {
@@ -74,6 +81,37 @@ std::optional<store::Checkpoint> RunDirectory::find_checkpoint() const {
   return checkpoint;
 }
 
+std::optional<store::Checkpoint> RunDirectory::newest_checkpoint() const {
+  std::map<int64_t, fs::path, std::greater<>> newest_first;
+  std::error_code missing;
+  for (const auto& entry : fs::directory_iterator(path_ / kCheckpoints, missing)) {
+    const std::string name = entry.path().filename();
+    const int64_t step = std::strtoll(name.substr(name.find('-') + 1).c_str(), nullptr, 10);
+    if (entry.path() == store_.path_of(step)) newest_first[step] = entry.path();
+  }
+  for (const auto& [step, path] : newest_first) {
+    try {
+      store::Checkpoint checkpoint(path);
+      checkpoint.verify();
+      return checkpoint;
+    } catch (const std::runtime_error& damage) {
+      context_->host.warn(std::string("passing over a checkpoint: ") + damage.what());
+    }
+  }
+  return std::nullopt;
+}
+
+bool RunDirectory::resumes_by_name() const {
+  const auto resume = context_->settings.get<std::string>("resume");
+  return resume != "auto" && resume != "never";
+}
+
+json RunDirectory::recorded_setting(const char* name) const {
+  const json config =
+      json::parse(read_text(path_ / kConfigFile), nullptr, /*allow_exceptions=*/false);
+  return config.contains(name) ? config[name] : json();
+}
+
 bool RunDirectory::holds(const store::Checkpoint& checkpoint) const {
   std::error_code missing;
   return fs::equivalent(checkpoint.path(), store_.path_of(checkpoint.info().step), missing);
@@ -93,8 +131,18 @@ bool RunDirectory::holds_only_an_earlier_attempt() const {
 std::string RunDirectory::claim_for_training(const store::Checkpoint* checkpoint) const {
   if (checkpoint != nullptr && holds(*checkpoint)) {
     set_aside_future(checkpoint->info().step);
-  } else if (!is_unused() && !holds_only_an_earlier_attempt()) {
-    set_aside_run();
+  } else {
+    // First the copy, since the checkpoint may lie among what is about to be set aside.
+    const fs::path incoming = path_ / ".incoming";
+    fs::remove_all(incoming);
+    if (checkpoint != nullptr) copy_durably(checkpoint->path(), incoming);
+    if (!is_unused() && (checkpoint != nullptr || !holds_only_an_earlier_attempt()))
+      set_aside_run();
+    if (checkpoint != nullptr) {
+      fs::create_directories(path_ / kCheckpoints);
+      fs::rename(incoming, store_.path_of(checkpoint->info().step));
+      store_.link("last", checkpoint->info().step);
+    }
   }
   std::string run_id = read_text(path_ / kRunIdFile);
   if (run_id.empty()) store::replace_file(path_ / kRunIdFile, run_id = make_run_id());
@@ -103,10 +151,16 @@ std::string RunDirectory::claim_for_training(const store::Checkpoint* checkpoint
 }
 
 void RunDirectory::claim_for_evaluation() const {
-  // Without a run id these may be anybody's files, such as those of a Hugging Face model.
-  const fs::path config = context_->job.output_dir / kConfigFile;
-  if (fs::exists(config) && !json::parse(read_text(config), nullptr, false).contains("run-dir")) {
-    throw UsageError(config.string() + " is not dshost's and would be lost; use another --run-dir");
+  // Only an earlier evaluation's files may be replaced.
+  const fs::path& folder = context_->job.output_dir;
+  const fs::path mark = folder / ".evaluation";
+  for (const char* name : {kConfigFile, kSummaryFile, kHistoryFile}) {
+    if (fs::exists(mark) || !fs::exists(folder / name)) continue;
+    throw UsageError((folder / name).string() + " would be lost; use another --run-dir");
+  }
+  store::replace_file(mark, "");
+  for (const char* name : {"predictions.safetensors", "predictions.jsonl"}) {
+    if (context_->run().command == DSH_PREDICT) fs::remove(folder / name);
   }
   begin();
 }
@@ -147,7 +201,10 @@ void RunDirectory::set_aside_future(int64_t step) const {
 
 std::string RunDirectory::settings_text() const {
   const dsh_host& host = context_->host.table();
-  return host.settings_json(&host);
+  auto settings = nlohmann::ordered_json::parse(host.settings_json(&host));
+  // A config file's paths start at its folder, so this still names the run after it has been moved.
+  settings["run-dir"] = context_->job.output_dir == path_ ? "." : "..";
+  return settings.dump(2) + "\n";
 }
 
 void RunDirectory::write_summary(const char* status, json summary) const {

@@ -23,13 +23,17 @@ class RunDirectory {
   // The verified checkpoint that --resume names, or for `auto` the newest that will do.
   [[nodiscard]] std::optional<store::Checkpoint> find_checkpoint() const;
 
-  // Whether this is one of the checkpoints here, so that resuming from it continues this run.
-  [[nodiscard]] bool holds(const store::Checkpoint& checkpoint) const;
+  // The newest that verifies, even if it holds only weights.
+  [[nodiscard]] std::optional<store::Checkpoint> newest_checkpoint() const;
 
+  [[nodiscard]] bool resumes_by_name() const;
+  // A setting of the training run here, or null.
+  [[nodiscard]] nlohmann::json recorded_setting(const char* name) const;
   [[nodiscard]] bool is_unused() const;
 
   // Makes the directory that of a run which starts afresh or from `checkpoint`, and returns the
-  // run's id. Whatever that would overwrite moves to set-aside/.
+  // run's id. Whatever that would overwrite moves to set-aside/. A checkpoint from elsewhere is
+  // copied in, so that the run can resume here from its first moment.
   [[nodiscard]] std::string claim_for_training(const store::Checkpoint* checkpoint) const;
   void claim_for_evaluation() const;
 
@@ -39,6 +43,7 @@ class RunDirectory {
  private:
   [[nodiscard]] std::string settings_text() const;
   [[nodiscard]] bool holds_only_an_earlier_attempt() const;
+  [[nodiscard]] bool holds(const store::Checkpoint& checkpoint) const;
   void set_aside_run() const;
   void set_aside_future(int64_t step) const;
   void begin() const;

@@ -29,15 +29,18 @@ Trainer::Trainer(Context& context, const Network& network)
 }
 
 bool Trainer::step(const StepBatches& step) {
+  context_->count_a_step();
   bool updated = false;
   for (int32_t pass = 0; pass < std::ssize(network_->objectives().losses); ++pass) {
-    updated |= run_pass(pass, step);
+    const Verdict verdict = run_pass(pass, step);
+    if (verdict == Verdict::kNotFinite) break;
+    updated |= verdict == Verdict::kUpdate;
   }
   count_step(updated);
   return updated;
 }
 
-bool Trainer::run_pass(int32_t pass, const StepBatches& step) {
+Trainer::Verdict Trainer::run_pass(int32_t pass, const StepBatches& step) {
   // A skipped step must not leave its NaNs in batch-norm statistics.
   std::optional<BufferBackup> buffers;
   if (skips_non_finite_ || loss_scale_.is_dynamic()) buffers.emplace(*network_);
@@ -51,7 +54,8 @@ bool Trainer::run_pass(int32_t pass, const StepBatches& step) {
   context_->events.enter(Activity::kUpdating);
   if (totals.weight != 0) scale_gradients(pass, 1 / (factor * totals.weight));
   const double norm = gradient_norm(pass);
-  const bool admitted = admits(totals, norm);
+  const Verdict verdict = judge(totals, norm);
+  const bool admitted = verdict == Verdict::kUpdate;
   if (admitted) {
     update(pass, norm);
     Meters& meters = context_->training_meters;
@@ -64,7 +68,7 @@ bool Trainer::run_pass(int32_t pass, const StepBatches& step) {
     buffers->restore();
   }
   network_->strategy().call(&dsh_strategy::end_pass, pass, admitted ? 1 : 0);
-  return admitted;
+  return verdict;
 }
 
 // A power of two, since dividing by one rounds nothing, and near the weight that is to be expected.
@@ -93,16 +97,16 @@ double Trainer::gradient_norm(int32_t pass) const {
 }
 
 // Every rank has the same totals and norm, so all decide alike.
-bool Trainer::admits(const Tally::Totals& totals, double norm) {
-  if (totals.weight == 0) return false;
+Trainer::Verdict Trainer::judge(const Tally::Totals& totals, double norm) {
+  if (totals.weight == 0) return Verdict::kNoWeight;
   const bool loss_is_finite = std::isfinite(totals.loss) && std::isfinite(totals.weight);
-  if (loss_is_finite && std::isfinite(norm)) return true;
+  if (loss_is_finite && std::isfinite(norm)) return Verdict::kUpdate;
 
   const int64_t step = context_->state.step + 1;
   if (loss_is_finite && loss_scale_.shrink()) {
     context_->host.debug(
         c10::str("step ", step, " overflowed; the loss scale is now ", loss_scale_.value()));
-    return false;
+    return Verdict::kNotFinite;
   }
   const std::string fault = c10::str(
       loss_is_finite ? "the gradient" : "the loss", " is not finite in step ", step,
@@ -112,7 +116,7 @@ bool Trainer::admits(const Tally::Totals& totals, double norm) {
                              "; check the data, lower --optim.lr, or pass --non-finite skip");
   }
   context_->warn_once(fault + "; skipping its samples");
-  return false;
+  return Verdict::kNotFinite;
 }
 
 // Unscaling and clipping stay two multiplications: merging them whenever nobody listens in between

@@ -22,11 +22,13 @@ class Trainer {
   [[nodiscard]] std::vector<Optimizer>& optimizers() { return optimizers_; }
 
  private:
-  bool run_pass(int32_t pass, const StepBatches& step);
+  enum class Verdict : uint8_t { kUpdate, kNoWeight, kNotFinite };
+
+  Verdict run_pass(int32_t pass, const StepBatches& step);
   [[nodiscard]] double nominal_weight(int64_t samples) const;
   Tally::Totals reduce(int32_t pass, const Accumulator::Sums& sums);
   [[nodiscard]] double gradient_norm(int32_t pass) const;
-  bool admits(const Tally::Totals& totals, double norm);
+  Verdict judge(const Tally::Totals& totals, double norm);
   void update(int32_t pass, double norm);
   void scale_gradients(int32_t pass, double factor) const;
   void count_step(bool updated);

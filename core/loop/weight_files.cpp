@@ -1,13 +1,10 @@
 #include "core/loop/weight_files.hpp"
 
-#include <xxhash.h>
-
 #include <cmath>
 #include <dshost/sdk/tensor.hpp>
-#include <iomanip>
 #include <set>
-#include <sstream>
 
+#include "core/loop/digest.hpp"
 #include "core/loop/tensors.hpp"
 
 namespace dshost {
@@ -168,16 +165,12 @@ void export_weights(const Context& context, const Network& network,
 }
 
 std::string hash_weights(const Network& network) {
-  XXH64_hash_t hash = 0;
+  Digest digest;
   for (size_t index = 0; index < network.weights().size(); ++index) {
-    const std::string& name = network.weights()[index].name();
-    const store::Bytes bytes = shared_bytes_of(network.read(index));
-    hash = XXH3_64bits_withSeed(name.data(), name.size(), hash);
-    hash = XXH3_64bits_withSeed(bytes.view.data(), bytes.view.size(), hash);
+    digest.add(std::as_bytes(std::span(network.weights()[index].name())));
+    digest.add(shared_bytes_of(network.read(index)).view);
   }
-  std::ostringstream text;
-  text << std::hex << std::setw(16) << std::setfill('0') << hash;
-  return text.str();
+  return digest.text();
 }
 
 }  // namespace dshost

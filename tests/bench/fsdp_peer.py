@@ -22,7 +22,7 @@ def main() -> None:
     shape = {"n_layer": layers, "n_embd": width, "n_head": width // 64, "n_positions": TOKENS}
     no_dropout = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
     config = GPT2Config.from_dict({"vocab_size": 256, "use_cache": False} | shape | no_dropout)
-    model = GPT2LMHeadModel(config)  # type: ignore[no-untyped-call]
+    model = GPT2LMHeadModel(config)
     for block in model.transformer.h:
         fully_shard(block, mesh=mesh)
     fully_shard(model, mesh=mesh)

@@ -20,7 +20,8 @@ def command(*arguments):
 
 def environment(**extra):
     """The same on any machine: no GPU, no scheduler, and the tests' own plugins in reach."""
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("SLURM_", "DSHOST_"))}
+    launchers = ("SLURM_", "DSHOST_", "RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "TORCHEL", "OMPI_")
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(launchers)}
     return inherited | {"CUDA_VISIBLE_DEVICES": "", "DSHOST_PLUGIN_PATH": str(TEST_PLUGINS)} | extra
 
 

@@ -1,5 +1,7 @@
 """validate, test, predict and --init-from."""
 
+import shutil
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -109,3 +111,37 @@ def test_init_from_lists_missing_extra_and_misshapen_tensors(tmp_path, trained):
         assert "output.bias is [7] there and [4] here" in run.stderr
         assert "extra, and ignored (1): stray" in run.stderr
     assert weights(allowed)["input.weight"].equal(source["input.weight"])
+
+
+def test_evaluation_never_writes_over_files_that_are_not_an_evaluations(tmp_path, trained):
+    copy = shutil.copytree(trained.directory, tmp_path / "copy", True, shutil.ignore_patterns(".*"))
+    evaluate("test", copy)
+    assert (Run(copy).summary, Run(copy).rows) == (trained.summary, trained.rows)
+
+    (tmp_path / "metrics.jsonl").write_text("mine")
+    assert "would be lost" in evaluate("test", tmp_path, "--resume=never", status=2).stderr
+    assert (tmp_path / "metrics.jsonl").read_text() == "mine"
+
+
+def test_a_runs_config_evaluates_its_own_weights_unless_others_are_named(tmp_path, trained):
+    def scored(run, *options, status=0):
+        dshost("test", "--config", run / "config.json", *options, status=status)
+        return status or Run(run / "test").weights_hash
+
+    job = ["toy", "--init-from", trained.directory, "--limit-val-batches=0", "--plugin=probe"]
+    tuned = fit(tmp_path / "tuned", *job)
+    assert scored(tuned.directory) == tuned.weights_hash
+    assert Run(tuned.directory / "test").summary["samples"] == 43
+    other = trained.directory / "model.safetensors"
+    assert scored(tuned.directory, "--init-from", other) == trained.weights_hash
+
+    failed = fit(tmp_path / "failed", *job, "--probe.action=throw", "--probe.step=2", status=1)
+    scored(failed.directory, status=2)
+
+
+def test_the_newest_checkpoint_is_evaluated_even_if_it_holds_only_weights(tmp_path):
+    job = ["toy", "--plugin=ckpt", "--ckpt.weights-only", "--plugin=probe"]
+    fit(tmp_path, *job, "--stop-at-step=5", status=75)
+    fit(tmp_path, *job, "--probe.action=throw", "--probe.step=42", status=1)
+    assert evaluate("test", tmp_path, "--limit-test-batches=2").summary["step"] == 40
+    assert Run(tmp_path / "test").summary["samples"] == 16

@@ -3,9 +3,11 @@
 import random
 import shutil
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
-from harness import dshost, fingerprint, fit
+from harness import Run, dshost, fingerprint, fit
 
 EVERYTHING = [
     *("toy", "--model.samples", 108, "--model.dropout", 0.2, "--model.extras", "--model.carry"),
@@ -197,3 +199,99 @@ def test_weights_that_an_update_made_infinite_are_never_published(tmp_path):
         run = fit(tmp_path / name, *job, *ending, status=1)
         assert "is not finite" in run.stderr
         assert not list(run.directory.rglob("*.safetensors"))
+
+
+def test_a_fork_that_stops_before_its_first_step_resumes_where_it_was_forked(
+    tmp_path, stopped, unbroken
+):
+    fit(tmp_path / "fork", *JOB, "--resume", stopped, "--stop-at-step", 25, status=75)
+    shutil.rmtree(stopped)
+    run = fit(tmp_path / "fork", *JOB)
+    assert "step-00000025" in run.stderr
+    assert run.weights_hash == unbroken.weights_hash
+
+
+def test_going_back_can_be_undone_from_what_was_set_aside(stopped, unbroken):
+    back = ["--resume", stopped / "checkpoints/step-00000010", "--stop-at-step", 12]
+    fit(stopped, *JOB, *back, status=75)
+    run = fit(stopped, *JOB, "--resume", stopped / "checkpoints/set-aside/step-00000025")
+    assert run.weights_hash == unbroken.weights_hash
+
+
+def test_a_moved_runs_own_config_resumes_it_where_it_is_now(stopped, stopped_original, unbroken):
+    before = contents(stopped_original.directory)
+    dshost("--config", stopped / "config.json")
+    assert Run(stopped).weights_hash == unbroken.weights_hash
+    assert contents(stopped_original.directory) == before
+
+
+def test_a_weights_only_save_never_replaces_the_checkpoint_that_resumes(tmp_path):
+    job = ["toy", "--plugin", "ckpt", "--ckpt.weights-only", "--plugin", "probe"]
+    fit(tmp_path, *job, *stop_in("eval-start", 40, 1), status=75)
+    fit(tmp_path, *job, "--probe.action", "throw", "--probe.step", 42, status=1)
+    assert "resuming from" in fit(tmp_path, *job).stderr
+
+
+def test_other_data_of_the_same_size_is_refused(tmp_path):
+    def write(shift):
+        x = np.arange(800, dtype=np.float32).reshape(100, 8) / 800 + shift
+        save_file({"x": x, "y": np.arange(100) % 4}, tmp_path / "train.safetensors")
+
+    job = ["toy", "--plugin", "tensors", "--tensors.dir", tmp_path]
+    write(0)
+    fit(tmp_path / "run", *job, "--stop-at-step", 5, status=75)
+    write(1)
+    assert "training data" in fit(tmp_path / "run", *job, status=2).stderr
+    write(0)
+    fit(tmp_path / "run", *job)
+
+
+def test_other_initial_weights_are_refused_but_the_same_need_not_be_named(
+    tmp_path, unbroken, stopped
+):
+    job = [*JOB, "--init-from", unbroken.directory]
+    fit(tmp_path / "run", *job, "--stop-at-step", 5, status=75)
+    fit(tmp_path / "run", *JOB)
+    assert "already finished" in fit(tmp_path / "run", *job).stderr
+    assert "init-from" in fit(tmp_path / "run", *JOB, "--init-from", stopped, status=2).stderr
+
+
+@pytest.mark.parametrize("limit", [["--max-steps", 24], ["--max-epochs", 0]])
+def test_a_limit_behind_the_run_is_refused(stopped, limit):
+    assert f"past {limit[0]}" in fit(stopped, *JOB, *limit, status=2).stderr
+
+
+def test_an_allowed_change_of_order_begins_the_epoch_again(stopped):
+    run = fit(stopped, *JOB, "--data.subset", 80, "--allow-changes")
+    assert "this epoch begins again" in run.stderr
+    assert run.summary["step"] == 25 + 2 * 10
+
+
+def test_a_remainder_too_short_for_more_ranks_ends_the_epoch(tmp_path):
+    fit(tmp_path, "toy", "--data.drop-last", "--stop-at-step", 39, status=75)
+    assert fit(tmp_path, "toy", "--data.drop-last", "--devices", 2).summary["step"] == 39 + 20
+
+
+def test_the_closing_validation_does_not_steer_a_run_that_is_extended(tmp_path):
+    job = ["toy", "--plugin=ckpt", "--sched.name=plateau", "--sched.patience=0", "--val-every=10"]
+    job += ["--sched.threshold=0.9"]
+    fit(tmp_path / "run", *job, "--max-steps", 25)
+    extended = fit(tmp_path / "run", *job, "--max-steps", 50)
+    assert extended.weights_hash == fit(tmp_path / "unbroken", *job, "--max-steps", 50).weights_hash
+
+
+def test_extending_a_run_past_its_schedule_warns(tmp_path):
+    job = ["toy", "--plugin=ckpt", "--sched.name=cosine"]
+    fit(tmp_path, *job, "--max-steps", 10)
+    assert "--sched.total 20" in fit(tmp_path, *job, "--max-steps", 20).stderr
+
+
+def test_a_run_that_stopped_early_goes_on_when_resumed_by_name(tmp_path):
+    fit(tmp_path, *JOB, "--plugin=probe", "--probe.action=finish", "--probe.step=7")
+    assert "--resume last goes on" in fit(tmp_path, *JOB).stderr
+    assert fit(tmp_path, *JOB, "--resume=last").summary["step"] == 80
+
+
+def test_every_invocation_makes_a_step_however_short_its_time(tmp_path):
+    job = ["toy", "--val-every=1", "--max-time=0"]
+    assert [fit(tmp_path, *job, status=75).summary["step"] for _ in range(3)] == [1, 2, 3]

@@ -98,8 +98,10 @@ def test_any_split_gives_the_clipped_big_batch_update_with_a_short_last_step(tmp
     assert_same_weights(weights(run), toy.state_dict())
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
-def test_a_rank_or_a_whole_step_without_weight_changes_nothing(tmp_path, ranks):
+@pytest.mark.parametrize(
+    ("ranks", "strategy"), [(1, "single"), (2, "ddp"), (3, "ddp"), (3, "zero3")]
+)
+def test_a_rank_or_a_whole_step_without_weight_changes_nothing(tmp_path, ranks, strategy):
     keys = torch.arange(24)
     x, y = twins.toy_data(keys)
     y[3:12] = y[19:22] = -100  # the first step's later ranks, and all of the second step
@@ -114,7 +116,7 @@ def test_a_rank_or_a_whole_step_without_weight_changes_nothing(tmp_path, ranks):
     run = fit(
         tmp_path / "run",
         *(*PLAIN, *SGD, "--plugin", "tensors", "--tensors.dir", tmp_path, "--max-epochs", 1),
-        *("--devices", ranks, "--global-batch-size", 6, "--batch-size", 2),
+        *("--devices", ranks, "--global-batch-size", 6, "--batch-size", 2, "--plugin", strategy),
     )
     assert (run.summary["step"], run.summary["skipped_steps"]) == (3, 1)
     assert_same_weights(weights(run), toy.state_dict())
@@ -250,3 +252,31 @@ def test_a_callback_reads_the_true_gradient_and_overwrites_weights(tmp_path, str
     )
     assert run.series("gradient_sum") == pytest.approx(sums, abs=1e-5)
     assert_same_weights(weights(run), toy.state_dict())
+
+
+def test_an_overflow_in_the_first_of_two_passes_skips_both(tmp_path):
+    x = torch.randn(64, 2, generator=torch.Generator().manual_seed(0)) + 2
+    save_file({"x": x}, tmp_path / "train.safetensors")
+    job = [
+        "gan",
+        "--tensors.dir",
+        tmp_path,
+        "--precision=fp16",
+        "--loss-scale=1e9",
+        "--max-steps=1",
+    ]
+    run = fit(tmp_path / "run", *job)
+    assert run.summary["skipped_steps"] > 0
+    assert "train/critic_loss" in run.summary["metrics"]
+
+
+def test_samples_without_weight_still_count_in_synchronised_batch_norm(tmp_path):
+    x, y = twins.toy_data(torch.arange(8))
+    y[4:] = -100
+    save_file({"x": x, "y": y}, tmp_path / "train.safetensors")
+    job = [*PLAIN, *SGD, "--plugin=tensors", "--tensors.dir", tmp_path, "--model.norm=sync"]
+    run = fit(tmp_path / "two", *job, "--devices=2", "--batch-size=4")
+    assert run.series("train/loss")[0] == pytest.approx(
+        fit(tmp_path / "one", *job).series("train/loss")[0]
+    )
+    assert (run.summary["step"], run.summary["skipped_steps"]) == (2, 0)

@@ -46,7 +46,10 @@ enum {
   DSH_FLAG_SANITY = 1 << 1,      /* EVAL_*: the trial before training; no METRICS follows */
   DSH_FLAG_INTERRUPTED = 1 << 2, /* EVAL_END: no METRICS follows; it runs again after resuming */
   DSH_FLAG_SUSPENDED = 1 << 3,   /* RUN_END: the exit status will be 75 */
-  DSH_FLAG_RESUMED = 1 << 4      /* RUN_START: training goes on from a checkpoint */
+  DSH_FLAG_RESUMED = 1 << 4,     /* RUN_START: training goes on from a checkpoint */
+  /* METRICS: only the run's end made this row. To let it steer would make a run that is extended
+   * later differ from one that was longer from the start. */
+  DSH_FLAG_CLOSING = 1 << 5
 };
 
 /* Each field is zero in the events that it does not name. */

@@ -9,16 +9,20 @@
 
 namespace {
 
+at::Device device_of(const dsh_run& run) {
+  const int visible = c10::cuda::device_count_ensure_non_zero();
+  // A scheduler may show each rank only its own GPU.
+  const int index = visible == 1 ? 0 : run.local_rank;
+  if (index >= visible) {
+    throw dshost::UsageError(c10::str("this node has ", run.local_size, " ranks but ", visible,
+                                      " visible GPUs; see --devices and CUDA_VISIBLE_DEVICES"));
+  }
+  return {at::kCUDA, static_cast<c10::DeviceIndex>(index)};
+}
+
 class Cuda : public dshost::Accelerator {
  public:
-  explicit Cuda(dshost::Host host)
-      : Accelerator(host), device_(at::kCUDA, static_cast<c10::DeviceIndex>(run().local_rank)) {
-    const int visible = c10::cuda::device_count_ensure_non_zero();
-    if (run().local_rank >= visible) {
-      throw dshost::UsageError("this node has " + std::to_string(run().local_size) + " ranks but " +
-                               std::to_string(visible) +
-                               " visible GPUs; see --devices and CUDA_VISIBLE_DEVICES");
-    }
+  explicit Cuda(dshost::Host host) : Accelerator(host), device_(device_of(run())) {
     const bool deterministic = host.option<bool>("deterministic");
     if (deterministic) {
       setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", /*overwrite=*/0);  // or cuBLAS is not

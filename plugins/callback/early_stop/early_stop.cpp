@@ -10,7 +10,8 @@ class EarlyStop : public dshost::Plugin {
   explicit EarlyStop(dshost::Host host) : Plugin(host) {
     if (run().command != DSH_FIT) return;
     on(DSH_EVENT_METRICS, [this](const dsh_event& row) {
-      if (const auto value = monitor_.read(row)) observe(*value);
+      const auto value = monitor_.read(row);
+      if (value && (row.flags & DSH_FLAG_CLOSING) == 0) observe(*value);
     });
     on(DSH_EVENT_SAVE, [this, host](const dsh_event& event) { save({host, event}); });
     on(DSH_EVENT_LOAD, [this, host](const dsh_event& event) { load({host, event}); });

@@ -11,7 +11,8 @@ class Plateau : public dshost::Schedule {
   explicit Plateau(dshost::Host host) : Schedule(host) {
     if (run().command != DSH_FIT) return;
     on(DSH_EVENT_METRICS, [this](const dsh_event& row) {
-      if (const auto value = monitor_.read(row)) observe(*value);
+      const auto value = monitor_.read(row);
+      if (value && (row.flags & DSH_FLAG_CLOSING) == 0) observe(*value);
     });
     on(DSH_EVENT_SAVE, [this, host](const dsh_event& event) { save({host, event}); });
     on(DSH_EVENT_LOAD, [this, host](const dsh_event& event) { load({host, event}); });

@@ -92,8 +92,9 @@ class Toy : public dshost::Model {
     const at::Tensor labels = step["y"];
     const at::Tensor counted = labels.ne(kIgnored);
     // A masked mean, as people write it: NaN if no label counts.
-    const at::Tensor losses = at::cross_entropy_loss(logits, labels, {}, at::Reduction::None);
-    step.mean_loss(losses.sum() / counted.sum(), counted.sum());
+    const at::Tensor losses =
+        at::cross_entropy_loss(logits, labels.clamp_min(0), {}, at::Reduction::None);
+    step.mean_loss((losses * counted).sum() / counted.sum(), counted.sum());
     step.metric("accuracy", logits.argmax(1).eq(labels).sum(), counted.sum());
     step.output("key", keys);
     step.output("logits", logits);

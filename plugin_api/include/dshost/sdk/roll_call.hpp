@@ -31,6 +31,9 @@ class RollCall {
 
  private:
   static constexpr std::chrono::milliseconds kLongestPause{100};
+  // Nodes that differ in these number the ranks differently, and wait for ones that do not exist.
+  static constexpr const char* kHint =
+      "; did every node start, with the same --nodes and --devices?";
   static constexpr const char* kAllPresent = "all present";
 
   static std::string fresh_token() {
@@ -69,7 +72,7 @@ class RollCall {
     const std::string verdict =
         complete ? kAllPresent
                  : c10::str(absent.size() > 1 ? "ranks " : "rank ", c10::Join(", ", absent), " of ",
-                            size, " never arrived within --timeout");
+                            size, " never arrived within --timeout", kHint);
     store_->set(attempt + "/verdict", verdict);
     if (complete) return attempt;
     std::this_thread::sleep_for(2 * kLongestPause);  // the store may end with this process
@@ -79,7 +82,7 @@ class RollCall {
   std::string answer(int32_t rank) {
     const auto hear = [&](const std::string& key, std::chrono::milliseconds timeout) {
       if (comes_true(timeout, [&] { return store_->check({key}); })) return store_->get_to_str(key);
-      throw std::runtime_error("rank 0 never arrived within --timeout");
+      throw std::runtime_error(c10::str("rank 0 never arrived within --timeout", kHint));
     };
     const std::string token = fresh_token();
     store_->set(token_key(rank), token);

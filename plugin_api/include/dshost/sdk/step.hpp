@@ -23,9 +23,7 @@ class Number {
 
   [[nodiscard]] dsh_number lent() const { return {.tensor = lend(tensor_), .value = value_}; }
 
-  [[nodiscard]] at::Tensor times(const at::Tensor& factor) const {
-    return tensor_.defined() ? factor.mul(tensor_) : factor.mul(value_);
-  }
+  [[nodiscard]] double read() const { return tensor_.defined() ? tensor_.item<double>() : value_; }
 
  private:
   at::Tensor tensor_;
@@ -68,9 +66,11 @@ class Step {
     host_.check(table_->set_loss(table_, lend(sum), weight.lent()));
   }
 
-  // The same from a mean over `count` samples or tokens.
+  // The same from a mean over `count` samples or tokens. A mean over nothing has NaN for its
+  // gradient, so the count must be known before backward: on a GPU, a tensor costs a wait.
   void mean_loss(const at::Tensor& mean, const Number& count) const {
-    loss(count.times(mean.to(at::kFloat)), count);
+    const double known = count.read();
+    loss(mean.to(at::kFloat).mul(known), known);
   }
 
   // A further term of the loss sum, whose backward pass runs now.

@@ -7,6 +7,7 @@
 #include <array>
 #include <dshost/sdk/group.hpp>
 #include <dshost/sdk/model.hpp>
+#include <limits>
 #include <vector>
 
 namespace dshost {
@@ -33,7 +34,11 @@ struct SumOverRanks : torch::autograd::Function<SumOverRanks> {
   static torch::autograd::variable_list backward(torch::autograd::AutogradContext* context,
                                                  const torch::autograd::variable_list& gradients) {
     const auto saved = context->saved_data["group"].toCapsule();
-    return {sum(*static_cast<Saved&>(*saved).group, gradients[0]), at::Tensor()};
+    // A rank whose loss is a mean over nothing must not pass its NaNs on. Infinities do go through,
+    // and a rank with any other NaN still has it in its own gradients.
+    constexpr double kInfinity = std::numeric_limits<double>::infinity();
+    const at::Tensor part = gradients[0].nan_to_num(0, kInfinity, -kInfinity);
+    return {sum(*static_cast<Saved&>(*saved).group, part), at::Tensor()};
   }
 };
 
