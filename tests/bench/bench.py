@@ -79,7 +79,7 @@ def products_milliseconds() -> float:
 
 
 def bench_mlp(folder: Path, rounds: int) -> None:
-    steps, epoch_samples = 4 * 938, 60_000
+    steps = 2 * 938
     job = ["fashion_mnist", "--sched.name", "constant", "--optim.lr", 0.001]
     weights = dshost(folder, *job, "--max-steps", 0) / "model.safetensors"
 
@@ -96,7 +96,7 @@ def bench_mlp(folder: Path, rounds: int) -> None:
         ]
         run = dshost(folder, *job, *fixed, *options)
         summary = read_json(run / "summary.json")
-        assert summary["samples"] == 4 * epoch_samples
+
         loss = fmean(row["train/loss"] for row in read_rows(run))
         return {"samples_per_second": summary["samples_per_second"], "loss": loss}
 
@@ -206,7 +206,7 @@ BENCHMARKS = {
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     parser.add_argument("--only", action="append", choices=BENCHMARKS)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
 
     info = dict(

@@ -101,7 +101,7 @@ def test_a_runs_config_repeats_it(tmp_path):
     first = fit(tmp_path / "first", *line, TEST_PLUGINS / "toy.so")
     saved = first.directory / "config.json"
     assert "resume" not in first.config
-    assert settings("--config", saved) == first.config
+    assert settings("--config", saved) == first.config | {"run-dir": str(first.directory)}
     assert fit(tmp_path / "second", "--config", saved).weights_hash == first.weights_hash
 
 

@@ -114,7 +114,9 @@ def test_init_from_lists_missing_extra_and_misshapen_tensors(tmp_path, trained):
 
 
 def test_evaluation_never_writes_over_files_that_are_not_an_evaluations(tmp_path, trained):
-    copy = shutil.copytree(trained.directory, tmp_path / "copy", True, shutil.ignore_patterns(".*"))
+    copy = shutil.copytree(
+        trained.directory, tmp_path / "copy", True, shutil.ignore_patterns(".run-id")
+    )
     evaluate("test", copy)
     assert (Run(copy).summary, Run(copy).rows) == (trained.summary, trained.rows)
 

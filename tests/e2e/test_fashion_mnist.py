@@ -12,9 +12,11 @@ import twins
 from harness import PLUGINS, Run, dshost, fit
 
 MODEL = PLUGINS / "fashion_mnist.so"
+# Rounding decides the gradient of a ReLU whose input is nearly zero, in PyTorch as anywhere.
+# With this seed the mlp meets no such input in 20 steps, which `reference` checks.
 PLAIN = [
     *("--model.dropout", 0, "--sched.name", "constant", "--global-batch-size", 50),
-    *("--limit-val-batches", 0, "--log-every", 1),
+    *("--limit-val-batches", 0, "--log-every", 1, "--seed", 10),
 ]
 SGD = ["--optim.name", "sgd", "--optim.lr", 0.02]
 
@@ -29,11 +31,15 @@ def reference(directory, train_set, arch, make_optimizer, steps):
         twins.fashion_network(arch), directory, MODEL, "--model.arch", arch, *PLAIN
     )
     images, labels = train_set
+    margins = []
+    for layer in (network.fc1, network.fc2):
+        layer.register_forward_hook(lambda _, __, output: margins.append(output.abs().min().item()))
     losses, _ = twins.train(
         lambda keys: functional.cross_entropy(network(images[keys]), labels[keys]),
         make_optimizer(network.parameters()),
         twins.in_order(len(labels), 50, steps),
     )
+    assert arch == "cnn" or min(margins) > 1e-6
     return network, losses
 
 
@@ -98,17 +104,6 @@ def test_adamw_gives_pytorchs_losses_and_first_gradient_on_any_ranks(tmp_path, t
         assert fit(run.directory, *arguments).series("train/loss") == pytest.approx(
             losses, abs=1e-4
         )
-
-
-def test_shuffled_training_gives_the_same_weights_on_one_two_and_three_ranks(tmp_path):
-    one, two, three = (
-        twins.weights(
-            fit(tmp_path / str(n), MODEL, *PLAIN, *SGD, "--devices", n, "--max-steps", 20)
-        )
-        for n in (1, 2, 3)
-    )
-    twins.assert_same_weights(two, one)
-    twins.assert_same_weights(three, one)
 
 
 def test_a_stopped_main_job_ends_with_the_hash_of_an_unbroken_one(tmp_path):

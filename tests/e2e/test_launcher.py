@@ -305,7 +305,8 @@ def test_ranks_that_are_all_slow_together_are_left_alone(start_job, tmp_path):
 @pytest.mark.parametrize("beginning", ["never", "a path"])
 def test_a_requeue_keeps_its_own_jobs_progress_and_no_others(tmp_path, beginning):
     directory = tmp_path / "run"
-    if beginning == "a path":
+    copied_in = [2] if beginning == "a path" else []
+    if copied_in:
         beginning = fit(tmp_path / "seed", "--stop-at-step", 2, "toy", status=75).directory
 
     def attempt(job, restarted, step):
@@ -317,7 +318,7 @@ def test_a_requeue_keeps_its_own_jobs_progress_and_no_others(tmp_path, beginning
     attempt(job=1, restarted=0, step=4)
     assert f"resuming from {directory}/checkpoints/step-00000004" in attempt(1, 1, 6).stderr
     assert not (directory / "set-aside").exists()
-    assert attempt(job=2, restarted=1, step=3).checkpoints == [3]
+    assert attempt(job=2, restarted=1, step=3).checkpoints == [*copied_in, 3]
     assert (directory / "set-aside/run-1/checkpoints/step-00000006").exists()
 
 

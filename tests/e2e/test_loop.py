@@ -3,6 +3,7 @@
 from collections import Counter
 
 import pytest
+from safetensors.numpy import load_file
 
 from harness import fit
 
@@ -68,6 +69,15 @@ def test_each_epoch_has_every_sample_once_in_a_new_order_on_any_ranks(tmp_path):
     first, second = ([key for e, _, key in one if e == epoch] for epoch in (0, 1))
     assert sorted(first) == sorted(second) == list(range(50))
     assert first != second
+
+
+def test_shuffled_training_gives_the_same_weights_on_one_two_and_three_ranks(tmp_path):
+    job = ["toy", "--optim.name=sgd", "--optim.lr=0.1", "--global-batch-size=50", "--max-steps=20"]
+    one, *others = (
+        load_file(fit(tmp_path / str(n), *job, "--devices", n).directory / "model.safetensors")
+        for n in (1, 2, 3)
+    )
+    assert max(abs(other[name] - one[name]).max() for other in others for name in one) < 1e-5
 
 
 def test_no_sample_is_repeated_or_skipped_when_the_ranks_change_between_restarts(tmp_path):

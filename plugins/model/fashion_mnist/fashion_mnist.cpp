@@ -13,6 +13,8 @@ using dshost::Split;
 using namespace fashion_mnist;
 namespace nn = torch::nn;
 
+constexpr int64_t kCacheLine = 64;
+
 // Of the training images, in pixel values.
 constexpr float kMean = 0.2860F * 255;
 constexpr float kDeviation = 0.3530F * 255;
@@ -40,6 +42,11 @@ class FashionMnist : public dshost::Model {
     const int64_t count = request.size();
     auto* images = static_cast<float*>(request.allocate("image", "F32", {count, 1, kSide, kSide}));
     auto* labels = static_cast<int64_t*>(request.allocate("label", "I64", {count}));
+    // Shuffled images are far apart, and waiting for each in turn costs more than converting it.
+    for (const int64_t key : request.keys()) {
+      for (int64_t i = 0; i < kPixels; i += kCacheLine)
+        __builtin_prefetch(&examples.pixels[key * kPixels + i]);
+    }
     for (const int64_t key : request.keys()) {
       normalise(&examples.pixels[key * kPixels], images);
       images += kPixels;
