@@ -152,8 +152,10 @@ def bench_checkpoint(folder: Path, rounds: int) -> None:
     for name, values in pauses.items():
         print(f"| {name} | {spread(values, '.2f')} | {share[name]:.2f} |")
     print(f"Saving raises peak memory by {spread(extra, '.2f')} times the checkpoint's size.")
-    worst = max(share["dshost, first save"], share["dshost, later saves"])
-    print(f"Target, a fifth of Lightning's pause: {verdict(worst <= 0.2)}")
+    for saves in ("first save", "later saves"):
+        print(
+            f"Target, a fifth of Lightning's, {saves}: {verdict(share[f'dshost, {saves}'] <= 0.2)}"
+        )
     print(f"Target, at most one extra copy: {verdict(median(extra) <= 1.005)}")
 
 

@@ -71,6 +71,18 @@ def test_each_epoch_has_every_sample_once_in_a_new_order_on_any_ranks(tmp_path):
     assert first != second
 
 
+def test_one_rank_of_the_node_prepares_the_data_before_any_opens_it(tmp_path):
+    fit(tmp_path, "toy", "--model.trace", "--devices=3", "--max-steps=1")
+    assert (tmp_path / "prepared").read_text() == "0\n"
+
+
+def test_a_run_on_the_cpu_loads_neither_python_nor_libtorchs_cuda_half(tmp_path):
+    loaded = fit(tmp_path, "toy", "--devices=2", env={"LD_DEBUG": "files"}).stderr
+    assert "libtorch_cpu.so" in loaded
+    assert "libtorch_cuda.so" not in loaded
+    assert "libpython" not in loaded
+
+
 def test_shuffled_training_gives_the_same_weights_on_one_two_and_three_ranks(tmp_path):
     job = ["toy", "--optim.name=sgd", "--optim.lr=0.1", "--global-batch-size=50", "--max-steps=20"]
     one, *others = (

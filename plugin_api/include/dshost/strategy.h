@@ -37,6 +37,7 @@ typedef struct dsh_slice {
    * weight, which then is not updated. */
   dsh_tensor* gradient;
 } dsh_slice;
+/* NOLINTNEXTLINE(bugprone-sizeof-expression): the last field is a pointer */
 #define DSH_SLICE_SIZE DSH_SIZE_TO(dsh_slice, gradient)
 
 typedef struct dsh_backward {
@@ -49,6 +50,7 @@ typedef struct dsh_backward {
   dsh_tensor* loss;
   dsh_tensor* seed; /* the gradient of `loss` to start from */
 } dsh_backward;
+/* NOLINTNEXTLINE(bugprone-sizeof-expression): the last field is a pointer */
 #define DSH_BACKWARD_SIZE DSH_SIZE_TO(dsh_backward, seed)
 
 typedef struct dsh_strategy {

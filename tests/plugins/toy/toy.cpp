@@ -40,7 +40,12 @@ class Toy : public dshost::Model {
     });
   }
 
+  void prepare() override {
+    if (trace_.is_open()) std::ofstream(prepared_path(), std::ios::app) << run().rank << '\n';
+  }
+
   int64_t open(Split split) override {
+    if (trace_.is_open() && !std::ifstream(prepared_path())) throw std::logic_error("unprepared");
     return host().option<bool>("stream") ? DSH_STREAM : samples_of(split);
   }
 
@@ -101,6 +106,8 @@ class Toy : public dshost::Model {
   }
 
  private:
+  std::string prepared_path() const { return std::string(run().directory) + "/prepared"; }
+
   int64_t samples_of(Split split) const {
     return host().option<int64_t>(split == Split::kTrain ? "samples" : "val-samples");
   }
