@@ -10,7 +10,7 @@
 namespace {
 
 at::Device device_of(const dsh_run& run) {
-  const int visible = c10::cuda::device_count_ensure_non_zero();
+  const int visible = static_cast<uint8_t>(c10::cuda::device_count_ensure_non_zero());
   // A scheduler may show each rank only its own GPU.
   const int index = visible == 1 ? 0 : run.local_rank;
   if (index >= visible) {

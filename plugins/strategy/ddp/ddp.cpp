@@ -42,7 +42,7 @@ class Ddp : public dshost::ReplicatedStrategy {
   void make_buckets() {
     // Backward runs from the last layer to the first, and the root unit tends to hold the first.
     std::vector<Weight> expected(weights().rbegin(), weights().rend());
-    std::stable_partition(expected.begin(), expected.end(),
+    std::ranges::stable_partition(expected,
                           [](const Weight& weight) { return weight.unit != DSH_ROOT_UNIT; });
     std::map<int32_t, std::vector<at::Tensor>> by_pass;
     for (const Weight& weight : expected) {

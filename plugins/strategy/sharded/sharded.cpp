@@ -8,6 +8,7 @@
 #include <dshost/sdk/packing.hpp>
 #include <dshost/sdk/plugin.hpp>
 #include <map>
+#include <ranges>
 
 #include "block.hpp"
 #include "reducer.hpp"
@@ -131,8 +132,8 @@ class Sharded : public dshost::Plugin {
     // Backward runs from the last layer to the first, and the root unit tends to hold the first.
     std::map<int32_t, std::vector<Block*>> by_pass;
     for (const bool root : {false, true}) {
-      for (auto block = blocks_.rbegin(); block != blocks_.rend(); ++block) {
-        if ((block->unit() == DSH_ROOT_UNIT) == root) by_pass[block->pass()].push_back(&*block);
+      for (Block& block : std::views::reverse(blocks_)) {
+        if ((block.unit() == DSH_ROOT_UNIT) == root) by_pass[block.pass()].push_back(&block);
       }
     }
     by_pass.erase(DSH_NO_PASS);

@@ -1,8 +1,9 @@
 #include "plugins/accelerator/cpu/arena.hpp"
 
+#include <dshost/data.h>
 #include <gtest/gtest.h>
 
-#include <random>
+#include <map>
 
 namespace {
 
@@ -11,7 +12,7 @@ constexpr size_t kMebibyte = size_t{1} << 20U;
 
 TEST(Arena, LiveBlocksNeverOverlapAndFreedOnesJoinAgain) {
   Arena arena;
-  std::mt19937 random(1);
+  auto random = [draws = uint64_t{0}]() mutable { return dsh_mix(1, draws++); };
   std::map<char*, size_t> live;
   for (int turn = 0; turn < 20'000; ++turn) {
     if (live.size() > random() % 60) {
