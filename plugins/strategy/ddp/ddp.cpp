@@ -42,8 +42,8 @@ class Ddp : public dshost::ReplicatedStrategy {
   void make_buckets() {
     // Backward runs from the last layer to the first, and the root unit tends to hold the first.
     std::vector<Weight> expected(weights().rbegin(), weights().rend());
-    std::ranges::stable_partition(expected,
-                          [](const Weight& weight) { return weight.unit != DSH_ROOT_UNIT; });
+    std::ranges::stable_partition(
+        expected, [](const Weight& weight) { return weight.unit != DSH_ROOT_UNIT; });
     std::map<int32_t, std::vector<at::Tensor>> by_pass;
     for (const Weight& weight : expected) {
       if (weight.pass != DSH_NO_PASS) by_pass[weight.pass].push_back(weight.tensor);
