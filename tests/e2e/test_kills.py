@@ -133,7 +133,7 @@ class Disk:
 
     def __init__(self, holder, mount_point):
         self.mount_point = mount_point
-        self.enter = ["nsenter", f"--target={holder.pid}", "--mount", "--root"]
+        self.enter = ["nsenter", f"--target={holder.pid}", "--mount", "--root", "--wd"]
         self.path = Path(f"/proc/{holder.pid}/root{mount_point}")
 
     def remount(self, options):
