@@ -2,12 +2,13 @@
 
 #include <array>
 #include <fstream>
-#include <map>
 #include <random>
+#include <ranges>
 #include <sstream>
 
 #include "core/job.hpp"
 #include "core/store/durable_file.hpp"
+#include "core/store/layout.hpp"
 
 namespace dshost {
 namespace {
@@ -82,14 +83,8 @@ std::optional<store::Checkpoint> RunDirectory::find_checkpoint() const {
 }
 
 std::optional<store::Checkpoint> RunDirectory::newest_checkpoint() const {
-  std::map<int64_t, fs::path, std::greater<>> newest_first;
-  std::error_code missing;
-  for (const auto& entry : fs::directory_iterator(path_ / kCheckpoints, missing)) {
-    const std::string name = entry.path().filename();
-    const int64_t step = std::strtoll(name.substr(name.find('-') + 1).c_str(), nullptr, 10);
-    if (entry.path() == store_.path_of(step)) newest_first[step] = entry.path();
-  }
-  for (const auto& [step, path] : newest_first) {
+  const auto by_step = store::find_steps(path_ / kCheckpoints);
+  for (const auto& [step, path] : std::views::reverse(by_step)) {
     try {
       store::Checkpoint checkpoint(path);
       checkpoint.verify();
