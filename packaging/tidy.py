@@ -14,12 +14,14 @@ import shlex
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 CLANG_TIDY = Path(sys.executable).with_name("clang-tidy")
+CLANG_TIDY_VERSION = version("clang-tidy")
 INCLUDE = re.compile(r'^\s*#\s*include\s*[<"]([^>"]+)[>"]', re.MULTILINE)
-CONFIGURATION = [".clang-tidy", "packaging/python-build.txt", "packaging/python-test.txt"]
+CONFIGURATION = [".clang-tidy", "packaging/python-build.txt"]
 
 
 def compiler_flags(command: str) -> list[str]:
@@ -50,7 +52,7 @@ def project_files(source: Path, flags: list[str]) -> set[Path]:
 
 def fingerprint(source: Path, flags: list[str]) -> str:
     files = sorted(project_files(source, flags)) + [ROOT / name for name in CONFIGURATION]
-    parts = [*flags, *(f"{file}\n{file.read_text()}" for file in files)]
+    parts = [CLANG_TIDY_VERSION, *flags, *(f"{file}\n{file.read_text()}" for file in files)]
     # The checkout's place is left out, so that a fresh clone finds the same entries.
     return hashlib.sha256("\0".join(parts).replace(str(ROOT), "").encode()).hexdigest()
 

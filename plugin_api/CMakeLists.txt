@@ -4,3 +4,4 @@ target_include_directories(dshost_api INTERFACE ${CMAKE_CURRENT_SOURCE_DIR}/incl
 target_compile_features(dshost_api INTERFACE c_std_11 cxx_std_20)
 
 include(DshostPlugin)
+add_subdirectory(python)

@@ -1,0 +1,1 @@
+"""Tools around dshost: export, search and reporting. Training itself needs none of them."""
