@@ -1,7 +1,9 @@
 #include "core/job.hpp"
 #include "core/loop/commands.hpp"
+#include "core/loop/conclusion.hpp"
 #include "core/loop/continuity.hpp"
 #include "core/loop/evaluator.hpp"
+#include "core/loop/media.hpp"
 #include "core/loop/plugin_state.hpp"
 #include "core/loop/run_directory.hpp"
 #include "core/loop/weight_files.hpp"
@@ -82,6 +84,7 @@ int evaluate(Context& context, Network& network) {
   static_assert(int{DSH_VALIDATE} == DSH_SPLIT_VAL && int{DSH_TEST} == DSH_SPLIT_TEST &&
                 int{DSH_PREDICT} == DSH_SPLIT_PREDICT);
   const int32_t split = context.run().command;
+  context.plugins.media().connect(context);
   const RunDirectory directory(context);
   const std::string verdict = context.leads() ? find_weights(context, directory).dump() : "";
   const json weights = json::parse(context.ranks().gather(verdict).front());
@@ -111,11 +114,7 @@ int evaluate(Context& context, Network& network) {
   const json summary{{"weights_hash", hash_weights(network)},
                      {"samples_per_second", static_cast<double>(context.state.samples) / seconds}};
   if (finished) predictions.write(context.job.output_dir);
-  if (context.leads()) directory.write_summary(finished ? "finished" : "stopped", summary);
-  context.ranks().barrier();
-  context.events.emit(
-      {.type = DSH_EVENT_RUN_END, .flags = finished ? 0 : uint32_t{DSH_FLAG_SUSPENDED}});
-  return finished ? kExitFinished : kExitSuspended;
+  return conclude(context, directory, finished, summary);
 }
 
 }  // namespace dshost

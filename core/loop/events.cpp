@@ -44,12 +44,14 @@ void Events::subscribe(const Instance& instance) {
 
 void Events::emit(dsh_event event, const Instance* only) {
   event.size = DSH_EVENT_SIZE;
+  if (observer_ != nullptr) observer_->before(event);
   for (const auto& callback : listeners_.at(event.type)) {
     if (only != nullptr && only != &callback.instance()) continue;
     const ActivityScope scope(*status_, Activity::kHandlingEvent);
     listener_ = &callback.instance();
     callback.call(&dsh_callback::on_event, &event);
   }
+  if (observer_ != nullptr) observer_->after(event);
 }
 
 void Events::enter(Activity activity) {
@@ -68,6 +70,10 @@ void Events::enter(Activity activity) {
 
 void Events::report_failure(const std::string& message) noexcept {
   const dsh_event event{.size = DSH_EVENT_SIZE, .type = DSH_EVENT_FAILURE, .text = message.c_str()};
+  try {
+    if (observer_ != nullptr) observer_->before(event);
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the first failure is the cause
+  }
   for (const auto& callback : listeners_[DSH_EVENT_FAILURE]) {
     if (callback->on_event == nullptr) continue;
     const Instance& instance = callback.instance();

@@ -33,11 +33,20 @@ class ActivityScope {
   Activity outer_;
 };
 
+// A part of the core that acts around the listeners of each event.
+class EventObserver {
+ public:
+  virtual ~EventObserver() = default;
+  virtual void before(const dsh_event& event) = 0;
+  virtual void after(const dsh_event& event) = 0;
+};
+
 class Events {
  public:
   explicit Events(RankStatus& status) : status_(&status) {}
 
   void subscribe(const Instance& instance);
+  void set_observer(EventObserver& observer) { observer_ = &observer; }
   void set_device_wait(std::function<void()> wait) { wait_for_device_ = std::move(wait); }
 
   [[nodiscard]] bool wanted(int32_t type) const { return !listeners_.at(type).empty(); }
@@ -57,6 +66,7 @@ class Events {
   RankStatus* status_;
   std::array<std::vector<Interface<dsh_callback>>, DSH_EVENT_SPAN + 1> listeners_;
   const Instance* listener_ = nullptr;
+  EventObserver* observer_ = nullptr;
   std::function<void()> wait_for_device_;
   const char* span_ = nullptr;
   int64_t span_start_ns_ = 0;

@@ -1,34 +1,20 @@
 #include "core/job.hpp"
 #include "core/loop/commands.hpp"
+#include "core/loop/conclusion.hpp"
 #include "core/loop/continuity.hpp"
 #include "core/loop/fit_loop.hpp"
+#include "core/loop/media.hpp"
 #include "core/loop/plugin_state.hpp"
 #include "core/loop/run_directory.hpp"
 #include "core/loop/start.hpp"
 #include "core/loop/weight_files.hpp"
 
 namespace dshost {
-namespace {
 
 using nlohmann::json;
 
-void conclude(Context& context, const Network& network, const RunDirectory& directory,
-              Outcome outcome, json summary) {
-  context.events.enter(Activity::kFinishing);
-  const bool finished = outcome == Outcome::kFinished;
-  if (finished) export_weights(context, network, context.job.run_dir / kModelFile);
-  summary["weights_hash"] = hash_weights(network);
-  summary["skipped_steps"] = context.state.skipped_steps;
-  summary["stopped_early"] = context.state.stopped_early;
-  if (context.leads()) directory.write_summary(finished ? "finished" : "stopped", summary);
-  context.ranks().barrier();
-  context.events.emit(
-      {.type = DSH_EVENT_RUN_END, .flags = finished ? 0 : uint32_t{DSH_FLAG_SUSPENDED}});
-}
-
-}  // namespace
-
 int fit(Context& context, Network& network, CheckpointWriter& writer) {
+  context.plugins.media().connect(context);
   // An earlier run here stays as it is until this one is sure to start.
   const RunDirectory directory(context);
   if (context.leads()) writer.store().recover();
@@ -80,10 +66,16 @@ int fit(Context& context, Network& network, CheckpointWriter& writer) {
       {.type = DSH_EVENT_RUN_START, .flags = checkpoint ? uint32_t{DSH_FLAG_RESUMED} : 0});
   if (checkpoint) checkpointer.restore_generators(*checkpoint);
 
-  const Outcome outcome = loop.run(checkpoint.has_value());
-  conclude(context, network, directory, outcome,
-           {{"samples_per_second", loop.samples_per_second()}, {"conditions", conditions}});
-  return outcome == Outcome::kFinished ? kExitFinished : kExitSuspended;
+  const bool finished = loop.run(checkpoint.has_value()) == Outcome::kFinished;
+
+  context.events.enter(Activity::kFinishing);
+  if (finished) export_weights(context, network, context.job.run_dir / kModelFile);
+  return conclude(context, directory, finished,
+                  {{"weights_hash", hash_weights(network)},
+                   {"samples_per_second", loop.samples_per_second()},
+                   {"skipped_steps", context.state.skipped_steps},
+                   {"stopped_early", context.state.stopped_early},
+                   {"conditions", conditions}});
 }
 
 }  // namespace dshost

@@ -1,10 +1,11 @@
 #include "core/loop/plugins.hpp"
 
 #include "core/job.hpp"
+#include "core/loop/media.hpp"
 
 namespace dshost {
 
-Plugins::Plugins(const Job& job) {
+Plugins::Plugins(const Job& job) : media_(std::make_unique<Media>(job)) {
   for (const JobPlugin& plugin : job.plugins) {
     instances_.push_back({.index = static_cast<int32_t>(instances_.size()),
                           .name = plugin.name,
@@ -15,6 +16,8 @@ Plugins::Plugins(const Job& job) {
                           .status = job.status});
   }
 }
+
+Plugins::~Plugins() = default;
 
 void Plugins::destroy_all() {
   while (created_ > 0) {

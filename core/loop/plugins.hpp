@@ -1,9 +1,12 @@
 // This rank's plugin instances, and calls into them.
 #pragma once
 
+#include <dshost/model.h>
+
 #include <algorithm>
 #include <cstring>
 #include <dshost/sdk/host.hpp>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -13,6 +16,7 @@
 
 namespace dshost {
 
+class Media;
 struct Job;
 
 struct Instance {
@@ -24,6 +28,8 @@ struct Instance {
   Host host;
   RankStatus* status;
   void* self = nullptr;
+  // A model's: from the start of a filler batch until the next batch or event.
+  mutable bool in_filler = false;
 
   // Leaves this plugin's name in the rank's status if `body` throws or crashes.
   template <class Body>
@@ -48,6 +54,7 @@ class Interface {
 
   template <class Function, class... Arguments>
   void call(Function Table::* function, Arguments... arguments) const {
+    (note_batch(arguments), ...);
     instance_->on_its_behalf([&] { call_unattributed(function, arguments...); });
   }
 
@@ -67,6 +74,14 @@ class Interface {
   }
 
  private:
+  template <class Argument>
+  void note_batch([[maybe_unused]] Argument argument) const {
+    if constexpr (std::is_same_v<Table, dsh_model> &&
+                  std::is_convertible_v<Argument, const dsh_step*>) {
+      instance_->in_filler = argument->filler != 0;
+    }
+  }
+
   const Instance* instance_;
   Table table_{};
 };
@@ -88,6 +103,7 @@ Interface<Table> require_interface(const Instance& instance, const char* id) {
 class Plugins {
  public:
   explicit Plugins(const Job& job);
+  ~Plugins();
 
   // Creates the next instance in the job's order, or returns null after the last.
   const Instance* create_next();
@@ -99,7 +115,11 @@ class Plugins {
   [[nodiscard]] const Instance& of_kind(std::string_view kind) const;
   [[nodiscard]] const Instance& of_scope(std::string_view scope) const;
 
+  // What plugins log for one another.
+  [[nodiscard]] Media& media() const { return *media_; }
+
  private:
+  std::unique_ptr<Media> media_;
   std::vector<Instance> instances_;
   size_t created_ = 0;
 };

@@ -1,4 +1,4 @@
-add_library(logger_history OBJECT history.c row.c)
+add_library(logger_history OBJECT csv.c files.c history.c json.c media_folder.c row.c)
 target_link_libraries(logger_history PUBLIC dshost::api)
 
 dshost_add_plugin(logger SOURCES logger.c LIBRARIES logger_history)

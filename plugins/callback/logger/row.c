@@ -1,75 +1,112 @@
 #include "row.h"
 
-#include <float.h>
 #include <inttypes.h>
-#include <locale.h>
-#include <math.h>
-#include <stdbool.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+
+#include "json.h"
 
 static const char kOpening[] = "{\"step\": ";
 static const char kClosing[] = "}\n";
 
-static void put_name(FILE* out, const char* name) {
-  /* A second "step" or "epoch" would hide the row's own from most parsers. */
-  const bool reserved = strcmp(name, "step") == 0 || strcmp(name, "epoch") == 0;
-  fputs(reserved ? "\"logged/" : "\"", out);
-  for (const unsigned char* c = (const unsigned char*)name; *c != '\0'; ++c) {
-    if (*c < ' ') {
-      fprintf(out, "\\u%04x", *c);
-      continue;
-    }
-    if (*c == '"' || *c == '\\') fputc('\\', out);
-    fputc(*c, out);
-  }
-  fputc('"', out);
+typedef struct Row {
+  const dsh_progress* progress;
+  const dsh_event* metrics;
+} Row;
+
+static void put_opening(FILE* out, int64_t step, int64_t epoch) {
+  fprintf(out, "%s%" PRId64 ", \"epoch\": %" PRId64, kOpening, step, epoch);
 }
 
-static void put_number(FILE* out, double value) {
-  char text[32] = "null";
-  /* %g drops trailing zeros, so any value of up to DBL_DIG digits comes out at its shortest. */
-  for (int digits = DBL_DIG; isfinite(value) && digits <= DBL_DECIMAL_DIG; ++digits) {
-    snprintf(text, sizeof text, "%.*g", digits, value);
-    if (strtod(text, NULL) == value) break;
-  }
-  fputs(text, out);
+static void put_key(FILE* out, const char* name) {
+  fputs(", ", out);
+  json_string(out, name, strlen(name));
+  fputs(": ", out);
 }
 
-static void put_row(FILE* out, const dsh_progress* progress, const dsh_event* metrics) {
-  fprintf(out, "%s%" PRId64 ", \"epoch\": %" PRId64, kOpening, progress->step, progress->epoch);
-  for (uint64_t i = 0; i < metrics->metric_count; ++i) {
-    fputs(", ", out);
-    put_name(out, metrics->metric_names[i]);
-    fputs(": ", out);
-    put_number(out, metrics->metric_values[i]);
+static void put_number(FILE* out, const char* name, double value) {
+  put_key(out, name);
+  json_number(out, value);
+}
+
+static void put_text(FILE* out, const char* name, const char* text) {
+  put_key(out, name);
+  json_string(out, text, strlen(text));
+}
+
+static void put_row(FILE* out, const void* subject) {
+  const Row* row = subject;
+  put_opening(out, row->progress->step, row->progress->epoch);
+  for (uint64_t i = 0; i < row->metrics->metric_count; ++i) {
+    const char* name = row->metrics->metric_names[i];
+    /* A second "step" or "epoch" would hide the row's own from most parsers. */
+    if (strcmp(name, "step") == 0) name = "logged/step";
+    if (strcmp(name, "epoch") == 0) name = "logged/epoch";
+    put_number(out, name, row->metrics->metric_values[i]);
   }
   fputs(kClosing, out);
 }
 
 char* format_row(const dsh_progress* progress, const dsh_event* metrics) {
-  /* Another plugin may have chosen a locale with a decimal comma. */
-  const locale_t plain = newlocale(LC_ALL_MASK, "C", (locale_t)0);
-  if (plain == (locale_t)0) return NULL;
-  const locale_t previous = uselocale(plain);
-
-  char* row = NULL;
-  size_t length = 0;
-  FILE* out = open_memstream(&row, &length);
-  if (out != NULL) {
-    put_row(out, progress, metrics);
-    const bool truncated = ferror(out) != 0;
-    if (fclose(out) != 0 || truncated) {
-      free(row);
-      row = NULL;
-    }
-  }
-
-  uselocale(previous);
-  freelocale(plain);
-  return row;
+  return json_line(put_row, &(Row){progress, metrics});
 }
+
+static void put_histogram(FILE* out, const dsh_histogram* histogram) {
+  fputs(", \"edges\": [", out);
+  for (uint64_t i = 0; histogram->bucket_count > 0 && i <= histogram->bucket_count; ++i) {
+    if (i > 0) fputs(", ", out);
+    json_number(out, histogram->edges[i]);
+  }
+  fputs("], \"counts\": [", out);
+  for (uint64_t i = 0; i < histogram->bucket_count; ++i) {
+    fprintf(out, "%s%" PRId64, i > 0 ? ", " : "", histogram->counts[i]);
+  }
+  fprintf(out, "], \"non_finite\": %" PRId64, histogram->non_finite);
+  put_number(out, "sum", histogram->sum);
+  put_number(out, "sum_of_squares", histogram->sum_of_squares);
+}
+
+static void put_contents(FILE* out, const dsh_media_item* item) {
+  switch (item->kind) {
+    case DSH_MEDIA_TEXT:
+      fputs(", \"kind\": \"text\", \"text\": ", out);
+      json_string(out, item->data, item->length);
+      break;
+    case DSH_MEDIA_IMAGE:
+      put_text(out, "kind", "image");
+      put_text(out, "file", item->file_name);
+      put_number(out, "width", item->width);
+      put_number(out, "height", item->height);
+      put_number(out, "channels", item->channels);
+      break;
+    case DSH_MEDIA_AUDIO:
+      put_text(out, "kind", "audio");
+      put_text(out, "file", item->file_name);
+      put_number(out, "sample_rate", item->sample_rate);
+      put_number(out, "frames", (double)item->frames);
+      put_number(out, "channels", item->channels);
+      break;
+    case DSH_MEDIA_HISTOGRAM:
+      put_text(out, "kind", "histogram");
+      put_histogram(out, item->histogram);
+      break;
+    default:
+      put_text(out, "kind", "scalar");
+      put_number(out, "value", item->value);
+  }
+}
+
+static void put_media_row(FILE* out, const void* subject) {
+  const dsh_media_item* item = subject;
+  put_opening(out, item->step, item->epoch);
+  fprintf(out, ", \"time\": %.3f", item->time);
+  put_text(out, "name", item->name);
+  if (item->from == DSH_MEDIA_EVERY_RANK) put_number(out, "rank", item->rank);
+  put_contents(out, item);
+  fputs(kClosing, out);
+}
+
+char* format_media_row(const dsh_media_item* item) { return json_line(put_media_row, item); }
 
 int64_t step_of_row(const char* line) {
   if (strncmp(line, kOpening, strlen(kOpening)) != 0) return -1;
@@ -77,4 +114,17 @@ int64_t step_of_row(const char* line) {
   char* end = NULL;
   const int64_t step = strtoll(line + strlen(kOpening), &end, 10);
   return *end == ',' ? step : -1;
+}
+
+bool next_field(const char** cursor, Field* field) {
+  const char* at = strchr(*cursor, '"');
+  if (at == NULL) return false;
+  field->name = ++at;
+  while (*at != '"' && *at != '\0') at += *at == '\\' && at[1] != '\0' ? 2 : 1;
+  if (strncmp(at, "\": ", 3) != 0) return false;
+  field->name_length = (size_t)(at - field->name);
+  field->value = at + 3;
+  field->value_length = strcspn(field->value, ",}");
+  *cursor = field->value + field->value_length;
+  return true;
 }

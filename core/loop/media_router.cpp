@@ -1,0 +1,141 @@
+#include "core/loop/media_router.hpp"
+
+#include <chrono>
+
+#include "core/job.hpp"
+#include "core/loop/context.hpp"
+
+namespace dshost {
+namespace {
+
+// validate, test and predict have no row before their end, and other ranks' items would pile up.
+constexpr int64_t kBatchesBetweenDeliveries = 64;
+
+double seconds_since_1970() {
+  return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
+}
+
+}  // namespace
+
+MediaRouter::MediaRouter(const Job& job) : host_(job.host), rank_(job.rank) {}
+
+void MediaRouter::connect(Context& context) {
+  context_ = &context;
+  model_ = &context.plugins.of_kind("model");
+  uint64_t kinds = 0;
+  for (const Instance& instance : context.plugins.all()) {
+    const auto sink = find_interface<dsh_media_sink>(instance, DSH_MEDIA_SINK);
+    if (!sink || rank_ != 0) continue;
+    kinds |= sinks_.emplace_back(*sink, sink->ask(&dsh_media_sink::kinds)).second;
+  }
+  kinds_ = std::stoull(context.ranks().gather(std::to_string(kinds)).front());
+  std::erase_if(held_, [&](const media::Item& item) { return !admit(item.kind, item.from); });
+  context.events.set_observer(*this);
+}
+
+bool MediaRouter::wanted(int32_t kind) const {
+  return kind >= 0 && kind <= DSH_MEDIA_SCALAR && (kinds_ & DSH_MEDIA_BIT(kind)) != 0;
+}
+
+bool MediaRouter::admit(int32_t kind, int32_t from) {
+  if (from == DSH_MEDIA_RANK_0 && rank_ != 0) return false;
+  if (in_sanity_check_ || (model_ != nullptr && model_->in_filler)) return false;
+  if (!wanted(kind) && !std::exchange(has_warned_, true)) {
+    host_.warn("a plugin logs media that no plugin keeps; load 'logger' or 'tensorboard' for that");
+  }
+  return wanted(kind);
+}
+
+void MediaRouter::send(media::Item item) {
+  item.rank = rank_;
+  item.time = seconds_since_1970();
+  if (started_) {
+    item.step = context_->state.step + (in_step_ ? 1 : 0);
+    item.epoch = context_->state.epoch;
+    // --recompute runs a unit again during backward, with whatever it logs.
+    const bool repeated = !digests_of_batch_.insert(item.digest()).second;
+    if (repeated && context_->status.activity == Activity::kBackward) return;
+  }
+  held_.push_back(std::move(item));
+  if (started_ && !held_before_validation_) deliver_own();
+}
+
+void MediaRouter::before(const dsh_event& event) {
+  if (event.type == DSH_EVENT_SPAN) return;
+  // Any other event comes after a batch's backward pass, so what its listeners log is no filler's.
+  model_->in_filler = false;
+  digests_of_batch_.clear();
+
+  const bool trains = context_->run().command == DSH_FIT;
+  switch (event.type) {
+    case DSH_EVENT_STEP_START:
+    case DSH_EVENT_STEP_END:
+      in_step_ = event.type == DSH_EVENT_STEP_START;
+      break;
+    case DSH_EVENT_EVAL_START:
+      in_sanity_check_ = (event.flags & DSH_FLAG_SANITY) != 0;
+      if (trains) held_before_validation_ = held_.size();
+      break;
+    case DSH_EVENT_EVAL_BATCH:
+      if (!trains && event.batch % kBatchesBetweenDeliveries == 0) deliver_all();
+      break;
+    case DSH_EVENT_METRICS:
+    case DSH_EVENT_SAVE:
+    case DSH_EVENT_RUN_END:
+      deliver_all();
+      break;
+    case DSH_EVENT_FAILURE:
+      held_before_validation_.reset();
+      if (started_) deliver_own();
+      break;
+    default:
+      break;
+  }
+}
+
+void MediaRouter::after(const dsh_event& event) {
+  switch (event.type) {
+    case DSH_EVENT_RUN_START:
+      // Only now is it known where the run stands, and are the sinks ready.
+      started_ = true;
+      for (media::Item& item : std::exchange(held_, {})) send(std::move(item));
+      break;
+    case DSH_EVENT_EVAL_END:
+      if (held_before_validation_ && (event.flags & DSH_FLAG_INTERRUPTED) != 0) {
+        held_.resize(*held_before_validation_);
+      }
+      held_before_validation_.reset();
+      in_sanity_check_ = false;
+      deliver_own();
+      break;
+    case DSH_EVENT_RUN_END:
+      deliver_all();
+      break;
+    default:
+      break;
+  }
+}
+
+void MediaRouter::deliver(const media::Item& item) const {
+  item.lend([&](const dsh_media_item& lent) {
+    for (const auto& [sink, kinds] : sinks_) {
+      if ((kinds & DSH_MEDIA_BIT(item.kind)) != 0) sink.call(&dsh_media_sink::receive, &lent);
+    }
+  });
+}
+
+void MediaRouter::deliver_own() {
+  if (rank_ != 0) return;
+  for (const media::Item& item : std::exchange(held_, {})) deliver(item);
+}
+
+void MediaRouter::deliver_all() {
+  if (kinds_ == 0 || !context_->ranks().any(!held_.empty())) return;
+  const auto packs = context_->ranks().gather(media::pack(std::exchange(held_, {})));
+  if (rank_ != 0) return;
+  for (const std::string& pack : packs) {
+    for (const media::Item& item : media::unpack(pack)) deliver(item);
+  }
+}
+
+}  // namespace dshost

@@ -1,0 +1,181 @@
+"""What plugins log reaches RUN_DIR/media once, from the right ranks, at the right step."""
+
+import json
+import re
+import wave
+
+import pytest
+from PIL import Image
+
+from harness import dshost, fit
+
+BASE = ["toy", "--max-steps", "12", "--val-every", "4", "--plugin", "gallery"]
+SAVING = [*BASE, "--plugin", "scripted", "--plugin", "ckpt", "--ckpt.every", "4"]
+ODD = '=../a "b",\\c\t%s/é損\x01\n'
+
+
+def index(directory, name=None, file="index.jsonl"):
+    """The items without their times, which alone may differ between equal runs."""
+    items = map(json.loads, (directory / "media" / file).read_bytes().splitlines())
+    return [
+        {key: value for key, value in item.items() if key != "time"}
+        for item in items
+        if name in (None, item["name"])
+    ]
+
+
+def pixels(directory, item):
+    with Image.open(directory / "media" / item["file"]) as image:
+        assert image.size == (item["width"], item["height"])
+        return image.mode, list(image.tobytes())
+
+
+def samples(directory, item):
+    with wave.open(str(directory / "media" / item["file"])) as clip:
+        assert (clip.getframerate(), clip.getnchannels()) == (item["sample_rate"], item["channels"])
+        return memoryview(clip.readframes(item["frames"])).cast("h").tolist()
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    return fit(tmp_path_factory.mktemp("unbroken"), *SAVING, "--gallery.moments=true")
+
+
+def test_every_kind_is_kept_as_it_was_logged(unbroken):
+    folder = unbroken.directory
+    items = {item["kind"]: item for item in index(folder) if item["step"] == 2}
+    assert items["text"] == {"step": 2, "epoch": 0, "name": "text", "kind": "text", "text": "hello"}
+    assert items["scalar"]["value"] == 200
+    interleaved = [2 + 8 * channel + pixel for pixel in range(8) for channel in range(3)]
+    assert pixels(folder, items["image"]) == ("RGB", interleaved)
+    assert samples(folder, items["audio"]) == [0, -32767, 16384, -32767, 32767, 0]
+    histogram = items["histogram"]
+    assert histogram["edges"] == [i / 32 for i in range(65)]
+    assert histogram["counts"] == [2, *[0] * 62, 1]
+    assert (histogram["non_finite"], histogram["sum"], histogram["sum_of_squares"]) == (2, 2, 4)
+
+
+def test_media_is_kept_from_creation_to_the_end_but_not_from_the_sanity_check(unbroken):
+    moments = [(item["step"], item["text"]) for item in index(unbroken.directory, "moment")]
+    validations = [(step, "validation") for step in (4, 8, 12)]
+    assert moments == [(0, "create"), (0, "start"), *validations, (12, "end")]
+
+
+def test_logging_changes_no_result_and_a_run_without_media_has_no_folder(tmp_path, unbroken):
+    plain = fit(tmp_path, "toy", "--max-steps", 12, "--val-every", 4)
+    assert plain.weights_hash == unbroken.weights_hash
+    assert not (tmp_path / "media").exists()
+
+
+def test_by_default_only_rank_0_is_heard(tmp_path):
+    fit(tmp_path, *BASE, "--devices", 2)
+    assert [item["value"] for item in index(tmp_path, "scalar")] == list(range(200, 1201, 200))
+    assert not any("rank" in item for item in index(tmp_path))
+
+
+def test_every_rank_is_heard_across_a_change_in_their_number(tmp_path):
+    options = [*BASE, "--gallery.every-rank=true", "--gallery.moments=true"]
+    options += ["--global-batch-size", 8]
+    fit(tmp_path, *options, "--devices", 2, "--stop-at-step", 6, status=75)
+    ends = [item["rank"] for item in index(tmp_path, "moment") if item["text"] == "end"]
+    assert ends == [0, 1]
+    run = fit(tmp_path, *options, "--devices", 1)
+    heard = sorted((item["step"], item["rank"], item["value"]) for item in index(tmp_path, "scalar"))
+    assert heard == [
+        (step, rank, 100 * step + rank)
+        for step in range(2, 13, 2)
+        for rank in range(2 if step <= 6 else 1)
+    ]
+    [image] = [item for item in index(tmp_path, "image") if (item["step"], item["rank"]) == (2, 1)]
+    assert pixels(tmp_path, image)[1][0] == 3
+    assert set(run.series("wants_images")) == {1}
+
+
+def test_a_kill_repeats_nothing_and_loses_nothing(tmp_path, unbroken):
+    fit(tmp_path, *SAVING, "--scripted.kill-at", 11, status=1)
+    assert index(tmp_path)[-1]["step"] == 10
+    with (tmp_path / "media" / "index.jsonl").open("a") as file:
+        file.write('{"step": 12, "epo')
+    fit(tmp_path, *SAVING)
+    assert index(tmp_path) == [i for i in index(unbroken.directory) if i["name"] != "moment"]
+
+
+def test_a_validation_that_runs_again_logs_once(tmp_path):
+    fit(tmp_path, *SAVING, "--gallery.moments=true", "--scripted.interrupt-at", 8, status=75)
+    fit(tmp_path, *SAVING, "--gallery.moments=true")
+    steps = [item["step"] for item in index(tmp_path, "moment") if item["text"] == "validation"]
+    assert steps == [4, 8, 12]
+
+
+def test_a_new_run_in_the_directory_keeps_the_media_of_the_old_one(tmp_path):
+    fit(tmp_path, *BASE)
+    before = index(tmp_path)
+    fit(tmp_path, *BASE, "--resume", "never", "--gallery.every", 5)
+    assert {item["step"] for item in index(tmp_path)} == {5, 10}
+    assert index(tmp_path, file="index.earlier-1.jsonl") == before
+    assert all((tmp_path / "media" / item["file"]).exists() for item in before if "file" in item)
+
+
+def test_odd_names_and_text_stay_text_and_name_no_path(tmp_path):
+    folder = tmp_path / "run"
+    fit(folder, *BASE, "--gallery.name", ODD, "--gallery.text", ODD)
+    items = index(folder)
+    assert {item["name"] for item in items} == {ODD} == {i["text"] for i in items if "text" in i}
+    files = {item["file"] for item in items if "file" in item}
+    assert all(re.fullmatch(r"\w+/[\w-]+\.(png|wav)", file, re.ASCII) for file in files)
+    assert {path.relative_to(folder / "media").as_posix() for path in tmp_path.rglob("step-*")} == files
+
+
+def test_media_that_nobody_keeps_is_pointed_out_once(tmp_path):
+    run = fit(tmp_path, *BASE, "--no-plugin", "logger")
+    assert run.stderr.count("media that no plugin keeps") == 1
+    assert run.summary["metrics"]["wants_images"] == 0
+
+
+def test_a_folder_that_cannot_be_written_costs_media_but_not_the_run(tmp_path, unbroken):
+    (tmp_path / "media").write_text("mine")
+    run = fit(tmp_path, *BASE)
+    assert run.weights_hash == unbroken.weights_hash
+    assert run.stderr.count(f"cannot write {tmp_path}/media: Not a directory") == 1
+    assert "30 items could not be written" in run.stderr
+    assert (tmp_path / "media").read_text() == "mine"
+
+
+def test_tensors_of_any_layout_and_type_are_one_call(tmp_path):
+    run = fit(tmp_path, "painter", "--model.show", "tensors")
+    items = {item["name"]: item for item in index(tmp_path)}
+    levels = [min(255, int((4 * x + y) / 8 * 255 + 0.5)) for y in range(4) for x in range(3)]
+    assert pixels(tmp_path, items["transposed"]) == ("L", levels)
+    assert pixels(tmp_path, items["mask"]) == ("L", [255, 255, *[0] * 10])
+    assert (items["grid"]["width"], items["grid"]["height"]) == (10, 6)
+    assert pixels(tmp_path, items["grid"])[1][:10] == [0, 1, 2, 3, 0, 0, 8, 9, 10, 11]
+    assert samples(tmp_path, items["half"]) == [0, 8192, 16384, 24575]
+    assert items["whole"]["sum"] == sum(range(24))
+    assert sum(items["attached"]["counts"]) == 4
+    assert run.weights_hash == fit(tmp_path / "plain", "painter").weights_hash
+
+
+def test_fillers_and_recomputation_log_nothing(tmp_path):
+    fit(tmp_path, "painter", "--devices", 2, "--recompute", "--data.shuffle=false")
+    trained = sorted((item["step"], item["value"]) for item in index(tmp_path, "train/key"))
+    assert trained == [(1, 0), (1, 1), (2, 2), (2, 3), (3, 4)]
+    assert sorted(item["value"] for item in index(tmp_path, "val/key")) == [0, 1, 2, 3, 4]
+    assert len(index(tmp_path, "inside")) == 10
+
+    dshost("test", "--run-dir", tmp_path, "--threads", 1, "--devices", 2, "painter")
+    assert sorted(item["value"] for item in index(tmp_path / "test", "val/key")) == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("show", "words"),
+    [
+        ("channels-last", r"image 'x': its shape is \[8, 8, 3\].*movedim\(-1, -3\)"),
+        ("integers", "image 'x': its type is Long; convert it to uint8"),
+        ("undefined", "histogram 'x': it is an undefined tensor"),
+        ("huge", r"image 'x': its shape is \[100000, 100000\], but the limit is"),
+        ("unnamed", "text: its name has 0 bytes"),
+    ],
+)
+def test_a_bad_tensor_is_refused_whether_or_not_anyone_listens(tmp_path, show, words):
+    run = fit(tmp_path, "painter", "--model.show", show, "--no-plugin", "logger", status=1)
+    assert re.search("cannot log the " + words, run.stderr)
