@@ -6,6 +6,7 @@ import wave
 
 import pytest
 from PIL import Image
+from safetensors.numpy import load_file
 
 from harness import dshost, fit
 
@@ -80,7 +81,9 @@ def test_every_rank_is_heard_across_a_change_in_their_number(tmp_path):
     ends = [item["rank"] for item in index(tmp_path, "moment") if item["text"] == "end"]
     assert ends == [0, 1]
     run = fit(tmp_path, *options, "--devices", 1)
-    heard = sorted((item["step"], item["rank"], item["value"]) for item in index(tmp_path, "scalar"))
+    heard = sorted(
+        (item["step"], item["rank"], item["value"]) for item in index(tmp_path, "scalar")
+    )
     assert heard == [
         (step, rank, 100 * step + rank)
         for step in range(2, 13, 2)
@@ -123,7 +126,9 @@ def test_odd_names_and_text_stay_text_and_name_no_path(tmp_path):
     assert {item["name"] for item in items} == {ODD} == {i["text"] for i in items if "text" in i}
     files = {item["file"] for item in items if "file" in item}
     assert all(re.fullmatch(r"\w+/[\w-]+\.(png|wav)", file, re.ASCII) for file in files)
-    assert {path.relative_to(folder / "media").as_posix() for path in tmp_path.rglob("step-*")} == files
+    assert {
+        path.relative_to(folder / "media").as_posix() for path in tmp_path.rglob("step-*")
+    } == files
 
 
 def test_media_that_nobody_keeps_is_pointed_out_once(tmp_path):
@@ -164,6 +169,33 @@ def test_fillers_and_recomputation_log_nothing(tmp_path):
 
     dshost("test", "--run-dir", tmp_path, "--threads", 1, "--devices", 2, "painter")
     assert sorted(item["value"] for item in index(tmp_path / "test", "val/key")) == [0, 1, 2, 3, 4]
+
+
+def test_a_c_callback_logs_whole_weights_from_sharded_ranks(tmp_path):
+    fit(tmp_path, "toy", "--plugin", "histograms", "--plugin", "sharded", "--max-steps", 3)
+    weights = load_file(tmp_path / "model.safetensors")
+    assert {
+        i["name"]: (i["edges"][0], i["edges"][-1], sum(i["counts"])) for i in index(tmp_path)
+    } == {name: (values.min(), values.max(), values.size) for name, values in weights.items()}
+
+
+def test_gpt_logs_what_it_writes_without_changing_what_it_learns(tmp_path):
+    (tmp_path / "text").write_text("the quick brown fox jumps over the lazy dog. " * 20)
+    model = ["gpt", "--model.data", tmp_path / "text", "--model.layers", 1, "--model.width", 16]
+    model += ["--model.context", 32, "--model.dropout", 0.1, "--model.prompt", "the "]
+    options = [*model, "--max-steps", 4, "--val-every", 2, "--plugin", "sharded"]
+    run = fit(tmp_path / "run", *options, "--model.preview", 8)
+    previews = index(run.directory)
+    assert [(item["name"], item["step"]) for item in previews] == [("preview", 2), ("preview", 4)]
+    assert all(re.fullmatch("the .{2,8}", item["text"], re.DOTALL) for item in previews)
+    assert run.history() == fit(tmp_path / "plain", *options).history()
+
+    sampling = ["--model.samples", 20, "--model.new-tokens", 8, "--devices", 2, "--threads", 1]
+    dshost("predict", "--run-dir", run.directory, *model, *sampling)
+    lines = (run.directory / "predict" / "predictions.jsonl").read_bytes().splitlines()
+    assert {item["name"]: item["text"] for item in index(run.directory / "predict")} == {
+        f"sample/{key}": json.loads(line)["text"] for key, line in enumerate(lines[:16])
+    }
 
 
 @pytest.mark.parametrize(

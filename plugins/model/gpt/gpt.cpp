@@ -1,5 +1,6 @@
 // A GPT-2 language model over the bytes of a text, its lines, or 16-bit tokens.
 #include <algorithm>
+#include <dshost/sdk/media.hpp>
 #include <dshost/sdk/model.hpp>
 #include <optional>
 
@@ -15,6 +16,12 @@ using dshost::UsageError;
 using namespace gpt;
 
 constexpr int64_t kGpt2Vocabulary = 50257;
+constexpr int64_t kMostSamplesLogged = 16;
+
+// The top 53 bits, as a number in [0, 1).
+double draw(uint64_t seed, int64_t index) {
+  return static_cast<double>(dsh_mix(seed, index) >> 11) * 0x1p-53;
+}
 
 Format format_of(const dshost::Host& host) {
   const auto name = host.option<std::string>("format");
@@ -55,11 +62,18 @@ class Gpt : public dshost::Model {
       : Model(host),
         format_(format_of(host)),
         shape_(shape_of(host, format_)),
-        samples_(host, format_, window_of(host, shape_), shape_.vocabulary) {}
+        samples_(host, format_, window_of(host, shape_), shape_.vocabulary) {
+    if (preview_tokens_ == 0 || run().command == DSH_PREDICT) return;
+    read_prompt();
+    on(DSH_EVENT_EVAL_START, [this](const dsh_event& event) {
+      preview_due_ = (event.flags & DSH_FLAG_SANITY) == 0 && media_.wanted(DSH_MEDIA_TEXT);
+    });
+    on(DSH_EVENT_EVAL_END, [this](const dsh_event&) { preview_due_ = false; });
+  }
 
   int64_t open(Split split) override {
     if (split != Split::kPredict) return samples_.open(split);
-    prompt_ = encode_prompt(host().option<std::string>("prompt"), format_, shape_.vocabulary);
+    read_prompt();
     return host().option<int64_t>("samples");
   }
 
@@ -94,9 +108,14 @@ class Gpt : public dshost::Model {
                                      at::Reduction::Sum, kIgnored),
               tokens);
     if (!step.training()) step.metric("accuracy", logits.argmax(2).eq(targets).sum(), tokens);
+    if (std::exchange(preview_due_, false)) preview(step, targets.device());
   }
 
  private:
+  void read_prompt() {
+    prompt_ = encode_prompt(host().option<std::string>("prompt"), format_, shape_.vocabulary);
+  }
+
   void load_prompts(const dshost::BatchRequest& request) const {
     const auto count = host().option<int64_t>("new-tokens");
     auto* prompts = static_cast<int64_t*>(
@@ -104,30 +123,52 @@ class Gpt : public dshost::Model {
     auto* draws = static_cast<double*>(request.allocate("draws", "F64", {request.size(), count}));
     for (const int64_t key : request.keys()) {
       prompts = std::ranges::copy(prompt_, prompts).out;
-      for (int64_t i = 0; i < count; ++i) {
-        // The top 53 bits, as a number in [0, 1).
-        *draws++ = static_cast<double>(dsh_mix(request.seed_of(key), i) >> 11) * 0x1p-53;
-      }
+      for (int64_t i = 0; i < count; ++i) *draws++ = draw(request.seed_of(key), i);
     }
   }
 
-  void predict(const dshost::Step& step) {
+  [[nodiscard]] Sampling sampling() const {
     const bool writes_text = format_ != Format::kTokens;
-    const Sampling sampling{
-        .temperature = host().option<double>("temperature"),
-        .top_k = host().option<int64_t>("top-k"),
-        .choices = writes_text ? std::min(shape_.vocabulary, kByteValues) : shape_.vocabulary};
-    const at::Tensor added = generate(*network_, step, step["prompts"], step["draws"], sampling);
-    if (!writes_text) {
-      step.output("tokens", at::cat({step["prompts"], added}, 1));
-      return;
-    }
+    return {.temperature = host().option<double>("temperature"),
+            .top_k = host().option<int64_t>("top-k"),
+            .choices = writes_text ? std::min(shape_.vocabulary, kByteValues) : shape_.vocabulary};
+  }
+
+  // Each row of new tokens as text, after the prompt. That of a model of tokens is their ids.
+  [[nodiscard]] std::vector<std::string> texts_of(const at::Tensor& added) const {
     std::vector<std::string> texts;
     for (const at::Tensor& row : added.cpu().unbind()) {
       const std::span tokens(row.const_data_ptr<int64_t>(), row.numel());
-      texts.push_back(host().option<std::string>("prompt") + decode(tokens, format_));
+      texts.push_back(format_ == Format::kTokens
+                          ? c10::Join(",", prompt_) + "," + c10::Join(",", tokens)
+                          : host().option<std::string>("prompt") + decode(tokens, format_));
     }
-    step.output("text", texts);
+    return texts;
+  }
+
+  // The same draws every time, so that what changes is the model's doing.
+  void preview(const dshost::Step& step, at::Device device) {
+    std::vector<double> draws(preview_tokens_);
+    for (int64_t i = 0; i < preview_tokens_; ++i) draws[i] = draw(run().seed, i);
+    const at::Tensor added =
+        generate(*network_, step, at::tensor(prompt_, at::kLong).unsqueeze(0).to(device),
+                 at::tensor(draws, at::kDouble).unsqueeze(0).to(device), sampling());
+    media_.text("preview", texts_of(added).front());
+  }
+
+  void predict(const dshost::Step& step) {
+    const at::Tensor added = generate(*network_, step, step["prompts"], step["draws"], sampling());
+    const std::vector<std::string> texts = texts_of(added);
+    if (format_ == Format::kTokens) {
+      step.output("tokens", at::cat({step["prompts"], added}, 1));
+    } else {
+      step.output("text", texts);
+    }
+    if (!media_.wanted(DSH_MEDIA_TEXT)) return;
+    for (size_t i = 0; i < texts.size(); ++i) {
+      const int64_t key = step.keys()[i];
+      if (key < kMostSamplesLogged) media_.every_rank().text(c10::str("sample/", key), texts[i]);
+    }
   }
 
   Format format_;
@@ -135,6 +176,9 @@ class Gpt : public dshost::Model {
   Samples samples_;
   std::vector<int64_t> prompt_;
   std::optional<Network> network_;
+  dshost::Media media_{host()};
+  int64_t preview_tokens_ = host().option<int64_t>("preview");
+  bool preview_due_ = false;
 };
 
 }  // namespace
@@ -169,6 +213,8 @@ DSHOST_PLUGIN(Gpt, {
      "alters-result": false, "help": "How many continuations predict makes"},
     {"name": "new-tokens", "type": "int", "default": 200, "min": 1, "max": 1048576,
      "alters-result": false, "help": "The length of each"},
+    {"name": "preview", "type": "int", "default": 0, "min": 0, "max": 1048576,
+     "alters-result": false, "help": "At each evaluation, log the prompt and this many new tokens"},
     {"name": "temperature", "type": "float", "default": 1, "min": 0, "alters-result": false,
      "help": "Divides the logits; 0 always takes the likeliest token"},
     {"name": "top-k", "type": "int", "default": 0, "min": 0, "alters-result": false,
