@@ -11,7 +11,9 @@ target_link_libraries(dshost_onednn_products PUBLIC LibTorch::cpu dshost_sgemm)
 
 add_library(dshost_arena STATIC arena.cpp)
 
+add_subdirectory(shared_memory)
+
 dshost_add_plugin(cpu LIBTORCH SOURCES allocator.cpp cpu.cpp route.cpp
-  LIBRARIES dshost_arena dshost_onednn_products)
+  LIBRARIES dshost_shared_memory_group dshost_arena dshost_onednn_products)
 target_compile_definitions(cpu_plugin PRIVATE USE_C10D_GLOO)
 target_include_directories(cpu_plugin SYSTEM PRIVATE ${DSHOST_GLOO_INCLUDE_DIR})

@@ -1,16 +1,20 @@
-// The CPU: Gloo between ranks, and the faster library for matrix products.
+// The CPU: shared memory or Gloo between ranks, and the faster library for matrix products.
 #include <ATen/Version.h>
 
 #include <cstdlib>
 #include <dshost/sdk/accelerator.hpp>
+#include <optional>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
 #include "allocator.hpp"
 #include "onednn_products.hpp"
 #include "route.hpp"
 #include "sgemm.hpp"
+#include "shared_memory/group.hpp"
 
 namespace {
+
+using cpu::shared_memory::Wish;
 
 // LibTorch's MKL does not use AVX-512 on AMD's processors, and oneDNN does. The choice rests on the
 // processor's identity, never on a timing, so that a run rounds the same way every time.
@@ -30,10 +34,39 @@ class Cpu : public dshost::Accelerator {
     } else {
       kernels += "LibTorch";
     }
-    describe("cpu", kernels);
+    describe("cpu", kernels + ", sums by " + describe_collectives());
+  }
+
+  const void* find_interface(std::string_view id) override {
+    const void* inherited = Accelerator::find_interface(id);
+    if (id != DSH_ACCELERATOR) return inherited;
+    table_ = *static_cast<const dsh_accelerator*>(inherited);
+    connect_gloo_ = std::exchange(table_.connect, forward<&Cpu::connect_ranks>);
+    return &table_;
   }
 
  private:
+  [[nodiscard]] Wish wish_to_share_memory() const {
+    const auto choice = host().option<std::string>("collectives");
+    if (choice == "gloo") return Wish::kNever;
+    return choice == "auto" ? Wish::kIfPossible : Wish::kAlways;
+  }
+
+  // The two add in the same order, but Gloo rounds 16-bit types after every term.
+  [[nodiscard]] std::string describe_collectives() const {
+    if (wish_to_share_memory() == Wish::kNever) return "Gloo";
+    return run().local_size == run().world_size ? "shared memory" : "shared memory and Gloo";
+  }
+
+  void connect_ranks(const dsh_rendezvous* rendezvous, const dsh_group** group) {
+    const dsh_group* gloo = nullptr;
+    host().check(connect_gloo_(static_cast<Plugin*>(this), rendezvous, &gloo));
+    const int32_t first_on_node = rendezvous->single_node != 0 ? 0 : run().rank - run().local_rank;
+    const cpu::shared_memory::Attendee self{run().rank, first_on_node, wish_to_share_memory()};
+    const std::chrono::duration<double> timeout(rendezvous->timeout_seconds);
+    *group = group_.emplace(host(), gloo, self, timeout).table();
+  }
+
   Backend make_backend(const Meeting& meeting) override {
     using Gloo = c10d::ProcessGroupGloo;
     const bool named = !meeting.single_node && std::getenv("GLOO_SOCKET_IFNAME") != nullptr;
@@ -47,15 +80,21 @@ class Cpu : public dshost::Accelerator {
   }
 
   std::shared_ptr<void> routing_;
+  dsh_accelerator table_{};
+  decltype(dsh_accelerator::connect) connect_gloo_ = nullptr;
+  std::optional<cpu::shared_memory::Group> group_;
 };
 
 }  // namespace
 
 DSHOST_PLUGIN(Cpu, {
-  "name": "cpu", "kind": "accelerator", "help": "The processor, with Gloo between ranks",
+  "name": "cpu", "kind": "accelerator",
+  "help": "The processor, with shared memory or Gloo between ranks",
   "options": [
     {"name": "matmul", "type": "choice", "choices": ["auto", "onednn", "libtorch"],
      "default": "auto", "help": "The library for fp32 matrix products; auto goes by the processor"},
+    {"name": "collectives", "type": "choice", "choices": ["auto", "shared-memory", "gloo"],
+     "default": "auto", "help": "How ranks talk; auto is shared memory within a node, else Gloo"},
     {"name": "keep-memory", "type": "bool", "default": true,
      "help": "Keep freed memory for the next step"}
   ]

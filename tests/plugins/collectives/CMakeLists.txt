@@ -1,0 +1,1 @@
+dshost_add_plugin(collectives LIBTORCH SOURCES collectives.cpp)
