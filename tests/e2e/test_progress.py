@@ -56,12 +56,14 @@ def test_a_log_gets_counts_validations_and_a_summary(tmp_path):
     lines = logged(run)
     assert lines[0] == "484 parameters  484 trainable"
     assert lines[1:3] == [
-        f"validation at step {row['step']}"
+        f"validation at step {row['step']}  epoch {row['epoch'] + 1}"
         f"  val/accuracy {row['val/accuracy']:.4g}  val/loss {row['val/loss']:.4g}"
         for row in run.rows
         if "val/loss" in row
     ]
-    assert re.fullmatch(r"finished at step 40  640 samples  \S+ elapsed  1.72 MFLOP", lines[3])
+    assert re.fullmatch(
+        r"finished at step 40  epoch 2  640 samples  \S+ elapsed  1.72 MFLOP", lines[3]
+    )
     assert f"train/loss {run.series('train/loss')[-1]:.4g}" in lines[4]
     assert lines[5:] == [
         f"run directory: {tmp_path}",
@@ -104,13 +106,33 @@ def test_a_stream_has_no_total_and_no_time_left(tmp_path):
 
 def test_a_stop_is_not_called_a_finish(tmp_path):
     lines = logged(fit(tmp_path, "toy", "--stop-at-step", 5, status=75))
-    assert lines[1].startswith("stopped at step 5  40 samples")
+    assert lines[1].startswith("stopped at step 5  epoch 1  40 samples")
     assert lines[-1] == f"run directory: {tmp_path}"
 
 
 def test_evaluating_prints_its_result(tmp_path):
     fit(tmp_path, "toy", "--plugin", "ckpt")
-    assert "test  test/accuracy " in dshost("test", "--run-dir", tmp_path, "toy").stderr
+    *_, scores, place = logged(dshost("test", "--run-dir", tmp_path, "toy"))
+    assert scores.startswith("test  test/accuracy ")
+    assert place == f"results: {tmp_path}/test"
+
+
+def test_an_earlier_best_checkpoint_is_shown_with_its_scores(tmp_path):
+    options = "toy --plugin ckpt --ckpt.mode max --val-every 10 --max-steps 30"
+    run = fit(tmp_path, *options.split())
+    accuracy, loss = run.series("val/accuracy")[0], run.series("val/loss")[0]
+    assert logged(run)[-2:] == [
+        f"best checkpoint: {tmp_path}/checkpoints/step-00000010",
+        f"best at step 10  val/accuracy {accuracy:.4g}  val/loss {loss:.4g}",
+    ]
+
+
+def test_an_odd_name_cannot_command_the_terminal_or_forge_a_line(tmp_path):
+    options = "toy --max-steps 1 --val-every 1 --plugin scripted --scripted.scores 2"
+    name = '=a "b",%s/é損\x1b[2J\x9b\n'
+    run = fit(tmp_path, *options.split(), "--scripted.name", name, "--progress.metrics", "=a* ,x")
+    assert run.stderr.count('=a "b",%s/é損?[2J??') == 3  # validation, warning, summary
+    assert not re.search("[\x1b\x9b]", run.stderr)
 
 
 @pytest.mark.parametrize("columns", [30, 60, 160])

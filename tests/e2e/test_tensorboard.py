@@ -133,6 +133,7 @@ def test_settings_keep_their_types_and_the_outcome_is_recorded(unbroken):
     assert (settings["optim.lr"], settings["model"]) == (0.01, "toy")
     assert settings["data.shuffle"] is True
     assert settings["seed"] == str(2**53 + 1)
+    assert settings["plugin"].split() == unbroken.config["plugin"]
     assert "clip-norm" not in settings
     assert status == api_pb2.STATUS_SUCCESS
 

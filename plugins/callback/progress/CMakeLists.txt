@@ -1,3 +1,4 @@
 add_library(progress_text OBJECT text.cpp)
 
-dshost_add_plugin(progress SOURCES progress.cpp console.cpp LIBRARIES progress_text)
+dshost_add_plugin(progress
+  SOURCES best.cpp console.cpp progress.cpp LIBRARIES nlohmann_json::nlohmann_json progress_text)

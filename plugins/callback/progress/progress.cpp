@@ -5,10 +5,10 @@
 #include <algorithm>
 #include <chrono>
 #include <dshost/sdk/plugin.hpp>
-#include <filesystem>
 #include <map>
 #include <sstream>
 
+#include "best.hpp"
 #include "console.hpp"
 
 namespace dshost::progress {
@@ -18,11 +18,15 @@ using Clock = std::chrono::steady_clock;
 using Seconds = std::chrono::duration<double>;
 
 constexpr Seconds kRedrawInterval{0.1};
+constexpr const char* kUsualMetrics = "train/*loss,lr";
 
 std::vector<std::string> split_at_commas(const std::string& list) {
   std::vector<std::string> items;
   std::istringstream stream(list);
-  for (std::string item; std::getline(stream >> std::ws, item, ',');) items.push_back(item);
+  for (std::string item; std::getline(stream >> std::ws, item, ',');) {
+    item.erase(item.find_last_not_of(' ') + 1);
+    if (!item.empty()) items.push_back(item);
+  }
   return items;
 }
 
@@ -37,6 +41,11 @@ std::string metric_text(std::string_view name, double value) {
 std::string evaluation_name(int32_t split) {
   if (split == DSH_SPLIT_VAL) return "validation";
   return split == DSH_SPLIT_TEST ? "test" : "prediction";
+}
+
+// The one under way, counted from 1, or the one that has just ended.
+std::string epoch_text(const dsh_progress& at) {
+  return "epoch " + std::to_string(at.epoch + (at.epoch_step > 0 ? 1 : 0));
 }
 
 // `done` of `total` (0 if unknown) things, at `seconds_each` (0 if unknown).
@@ -110,8 +119,8 @@ class Progress : public Plugin {
     const auto steps = static_cast<double>(at.step - first_step_->step);
     const Seconds elapsed = now - first_step_->time;
     // The validations to come take time too, so they count in the time left but not in the rate.
-    Status status = status_of("epoch " + std::to_string(at.epoch + 1), "step", at.step,
-                              at.planned_steps, steps > 0 ? elapsed.count() / steps : 0);
+    Status status = status_of(epoch_text(at), "step", at.step, at.planned_steps,
+                              steps > 0 ? elapsed.count() / steps : 0);
     if (steps > 0) status.pace = pace(steps / (elapsed - evaluating_).count(), "step");
     for (const auto& pattern : chosen_) {
       for (const auto& [name, value] : latest_) {
@@ -121,6 +130,7 @@ class Progress : public Plugin {
           status.metrics.push_back(std::move(text));
       }
     }
+    if (given_) status.essential_metrics = status.metrics.size();
     return status;
   }
 
@@ -139,10 +149,13 @@ class Progress : public Plugin {
     for (uint64_t i = 0; i < row.metric_count; ++i) {
       latest_[row.metric_names[i]] = row.metric_values[i];
     }
-    if (row.split == DSH_SPLIT_TRAIN) return;
+    if (row.split == DSH_SPLIT_TRAIN || row.metric_count == 0) return;
 
     std::vector items{evaluation_name(row.split)};
-    if (run().command == DSH_FIT) items[0] += " at step " + std::to_string(run().progress->step);
+    if (run().command == DSH_FIT) {
+      items[0] += " at step " + std::to_string(run().progress->step);
+      items.push_back(epoch_text(*run().progress));
+    }
     for (uint64_t i = 0; i < row.metric_count; ++i) {
       const std::string_view name = row.metric_names[i];
       if (!name.starts_with("time/")) items.push_back(metric_text(name, row.metric_values[i]));
@@ -152,14 +165,17 @@ class Progress : public Plugin {
 
   void summarize(const dsh_event& event) const {
     console_.clear();
-    if (run().command != DSH_FIT) return;
     const bool finished = (event.flags & DSH_FLAG_SUSPENDED) == 0;
+    if (run().command != DSH_FIT) {
+      if (finished) console_.print({"results: " + printable(run().directory)});
+      return;
+    }
     if (finished && first_step_) point_out_unknown_metrics();
     const dsh_progress& at = *run().progress;
 
     std::vector<std::string> totals{
         (finished ? "finished at step " : "stopped at step ") + std::to_string(at.step),
-        grouped(at.samples) + " samples",
+        epoch_text(at), grouped(at.samples) + " samples",
         clock_time(Seconds(Clock::now() - run_start_).count()) + " elapsed"};
     std::vector<std::string> metrics;
     for (const auto& [name, value] : latest_) {
@@ -172,11 +188,18 @@ class Progress : public Plugin {
     console_.print(totals);
     if (!metrics.empty()) console_.print(metrics);
 
-    const std::filesystem::path directory = run().directory;
-    console_.print({"run directory: " + printable(directory.string())});
-    std::error_code absent;
-    const auto best = std::filesystem::canonical(directory / "checkpoints" / "best", absent);
-    if (!absent) console_.print({"best checkpoint: " + printable(best.string())});
+    console_.print({"run directory: " + printable(run().directory)});
+    if (const auto best = find_best(run().directory)) describe(*best);
+  }
+
+  void describe(const Best& best) const {
+    console_.print({"best checkpoint: " + printable(best.path.string())});
+    if (best.step == run().progress->step) return;  // its scores are those just shown
+    std::vector<std::string> scores{"best at step " + std::to_string(best.step)};
+    for (const auto& [name, value] : best.metrics) {
+      if (name.starts_with("val/")) scores.push_back(metric_text(name, value));
+    }
+    if (scores.size() > 1) console_.print(scores);
   }
 
   // Only now is it certain that a name is wrong, rather than yet to be logged.
@@ -186,7 +209,8 @@ class Progress : public Plugin {
       std::string known;
       for (const auto& metric : latest_)
         known.append(known.empty() ? "" : ", ").append(metric.first);
-      host().warn("--progress.metrics: the run had no metric '" + name + "'; it had " + known);
+      host().warn(
+          printable("--progress.metrics: the run had no metric '" + name + "'; it had " + known));
     }
   }
 
@@ -198,7 +222,8 @@ class Progress : public Plugin {
   Console console_;
   Seconds interval_ =
       console_.is_terminal() ? kRedrawInterval : Seconds(host().option<double>("every"));
-  std::vector<std::string> chosen_ = split_at_commas(host().option<std::string>("metrics"));
+  std::optional<std::string> given_ = host().option<std::optional<std::string>>("metrics");
+  std::vector<std::string> chosen_ = split_at_commas(given_.value_or(kUsualMetrics));
 
   std::map<std::string, double> latest_;
   Clock::time_point run_start_;
@@ -215,8 +240,8 @@ DSHOST_PLUGIN(dshost::progress::Progress, {
   "name": "progress", "kind": "callback",
   "help": "A progress bar on a terminal, and timestamped lines in a log",
   "options": [
-    {"name": "metrics", "type": "string", "default": "train/*loss,lr",
-     "help": "Comma-separated names or patterns, such as 'train/*', to show while training"},
+    {"name": "metrics", "type": "string",
+     "help": "Comma-separated names or patterns to show while training; by default train/*loss,lr"},
     {"name": "every", "type": "duration", "default": 10, "min": 0,
      "help": "The least time between lines when stderr is no terminal"}
   ]

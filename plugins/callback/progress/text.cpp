@@ -59,18 +59,19 @@ std::string draw_bar(double fraction, size_t cells, bool unicode) {
 
 // Returns false if there is nothing left to drop.
 bool drop_least_useful(Status& status) {
-  if (status.metrics.size() > 1) {
+  const bool only_essentials = status.pace.empty() && !status.fraction && status.time_left.empty();
+  if (status.metrics.size() > (only_essentials ? 1 : status.essential_metrics)) {
     status.metrics.pop_back();
   } else if (!status.pace.empty()) {
     status.pace.clear();
   } else if (status.fraction) {
     status.fraction.reset();
+  } else if (!status.time_left.empty()) {
+    status.time_left.clear();
   } else if (!status.title.empty()) {
     status.title.clear();
   } else if (!status.metrics.empty()) {
     status.metrics.clear();
-  } else if (!status.time_left.empty()) {
-    status.time_left.clear();
   } else {
     return false;
   }
@@ -109,8 +110,13 @@ std::string pace(double per_second, const std::string& unit) {
 }
 
 std::string printable(std::string_view text) {
-  std::string result(text);
-  std::ranges::replace_if(result, [](unsigned char c) { return c < ' ' || c == 0x7f; }, '?');
+  std::string result;
+  for (const unsigned char c : text) {
+    // U+0080 to U+009F are control characters too.
+    const bool high_control = result.ends_with('\xc2') && c >= 0x80 && c < 0xa0;
+    if (high_control) result.pop_back();
+    result += high_control || c < ' ' || c == 0x7f ? '?' : static_cast<char>(c);
+  }
   return result;
 }
 

@@ -32,6 +32,7 @@ struct Status {
   std::string pace;
   std::string time_left;
   std::vector<std::string> metrics;
+  size_t essential_metrics = 1;  // this many outlast the pace, the bar and the time left
 };
 
 // One line of at most `width` columns. The least useful parts give way first.

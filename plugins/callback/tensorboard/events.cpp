@@ -139,8 +139,13 @@ void add_setting(pbf_builder<SessionStart>& start, const std::string& name, cons
              (setting.is_number() && std::abs(setting.get<double>()) < kLargestExactInteger)) {
     value.add_double(AnyValue::kNumber, setting.get<double>());
   } else {
-    value.add_string(AnyValue::kString,
-                     setting.is_string() ? setting.get<std::string>() : setting.dump());
+    // A list, such as the plugins, reads better as words than as JSON.
+    std::string words;
+    for (const json& part : setting) {
+      words.append(words.empty() ? "" : " ")
+          .append(part.is_string() ? part.get<std::string>() : part.dump());
+    }
+    value.add_string(AnyValue::kString, words);
   }
 }
 

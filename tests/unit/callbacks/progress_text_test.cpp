@@ -40,6 +40,7 @@ TEST(ProgressText, CountsAndTimesReadAtAGlance) {
 
 TEST(ProgressText, ControlCharactersAreMaskedAndLettersKept) {
   EXPECT_EQ(printable("a\nb\033[2Jé"), "a?b?[2Jé");
+  EXPECT_EQ(printable("\xc2\x9b°損"), "?°損");
 }
 
 TEST(ProgressText, LinesWrapBetweenItems) {
@@ -56,7 +57,14 @@ TEST(ProgressText, TheBarGivesUpItsLeastUsefulPartsFirst) {
   EXPECT_EQ(bar_line(halfway(), 79, false),
             "epoch 2  ########--------  step 50/100  85 step/s  0:12 left  loss 0.5  lr 3e-4");
   EXPECT_EQ(bar_line(halfway(), 55, false), "epoch 2  ####----  step 50/100  0:12 left  loss 0.5");
-  EXPECT_EQ(bar_line(halfway(), 25, false), "step 50/100  0:12 left");
+  EXPECT_EQ(bar_line(halfway(), 25, false), "step 50/100  loss 0.5");
+}
+
+TEST(ProgressText, EssentialMetricsOutlastTheBar) {
+  Status status = halfway();
+  status.essential_metrics = 2;
+  EXPECT_EQ(bar_line(status, 55, false), "epoch 2  step 50/100  0:12 left  loss 0.5  lr 3e-4");
+  EXPECT_EQ(bar_line(status, 35, false), "epoch 2  step 50/100  loss 0.5");
 }
 
 TEST(ProgressText, TheBarFitsEveryWidth) {

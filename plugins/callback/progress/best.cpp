@@ -1,0 +1,23 @@
+#include "best.hpp"
+
+#include <fstream>
+#include <nlohmann/json.hpp>
+
+namespace dshost::progress {
+
+std::optional<Best> find_best(const std::filesystem::path& run_directory) {
+  std::error_code absent;
+  Best best{.path = std::filesystem::canonical(run_directory / "checkpoints" / "best", absent)};
+  if (absent) return std::nullopt;
+
+  auto manifest = nlohmann::json::parse(std::ifstream(best.path / "manifest.json"), nullptr,
+                                        /*allow_exceptions=*/false);
+  if (!manifest.is_object() || !manifest["step"].is_number()) return best;
+  best.step = manifest["step"];
+  for (const auto& [name, value] : manifest["metrics"].items()) {
+    if (value.is_number()) best.metrics[name] = value;
+  }
+  return best;
+}
+
+}  // namespace dshost::progress
