@@ -13,6 +13,7 @@ import torch
 
 from harness import Run, command, environment, fit
 from processes import finish, launched, logged_step, ranks_of, run_until
+from test_nodes import namespaces, require, start, start_apart  # noqa: F401 (fixtures)
 
 TRAINING = ["--max-steps", 8, "--log-every", 1, "toy"]
 ENDLESS = ["--max-steps", 10**9, "--log-every", 1, "toy"]
@@ -149,7 +150,7 @@ def test_killing_every_process_leaves_no_memory_behind(tmp_path):
 def start_pair(tmp_path):
     """Two dshost processes of one rank each, which no launcher of theirs ties together."""
 
-    def start(*arguments, second_under=()):
+    def start_both(*arguments, second_under=()):
         with socket.create_server(("127.0.0.1", 0)) as server:
             job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(server.getsockname()[1])}
         processes = []
@@ -165,13 +166,13 @@ def start_pair(tmp_path):
         return processes
 
     with contextlib.ExitStack() as stack:
-        yield start
+        yield start_both
 
 
 @pytest.fixture
 def container():
-    if subprocess.run([*CONTAINER, "true"], check=False).returncode != 0:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("needs namespaces")
+    made = subprocess.run([*CONTAINER, "true"], check=False)
+    require(made.returncode == 0, "needs the right to make namespaces")
     return CONTAINER
 
 
@@ -192,3 +193,12 @@ def test_ranks_in_separate_containers_use_gloo(start_pair, container, tmp_path):
 def test_shared_memory_that_is_demanded_and_impossible_is_refused(start_pair, container):
     for process in start_pair("--cpu.collectives=shared-memory", *TRAINING, second_under=container):
         assert "rank 1 cannot share memory" in finish(process, 2)
+
+
+def test_across_nodes_only_groups_within_a_node_share_memory(start_apart, tmp_path):  # noqa: F811
+    sharded = ["--plugin", "zero2", "--sharded.ranks", 2, *TRAINING]
+    for launcher in start_apart("--run-dir", "run", "--devices", 2, *sharded):
+        assert "cannot share" not in finish(launcher, 0)
+    run = Run(tmp_path / "run")
+    assert transports(run) == ["Gloo", "shared memory", "Gloo"]  # all, shards, replicas
+    assert run.weights_hash == fit(tmp_path / "local", "--devices", 4, *sharded).weights_hash
