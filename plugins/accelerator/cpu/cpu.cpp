@@ -1,4 +1,4 @@
-// The CPU: shared memory or Gloo between ranks, and the faster library for matrix products.
+// The CPU: shared memory or Gloo between ranks, and faster kernels than LibTorch's.
 #include <ATen/Version.h>
 
 #include <cstdlib>
@@ -7,34 +7,23 @@
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
 #include "allocator.hpp"
-#include "onednn_products.hpp"
+#include "choice.hpp"
 #include "route.hpp"
-#include "sgemm.hpp"
 #include "shared_memory/group.hpp"
 
 namespace {
 
 using cpu::shared_memory::Wish;
 
-// LibTorch's MKL does not use AVX-512 on AMD's processors, and oneDNN does. The choice rests on the
-// processor's identity, never on a timing, so that a run rounds the same way every time.
-bool onednn_is_faster() { return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512f"); }
-
 class Cpu : public dshost::Accelerator {
  public:
   explicit Cpu(dshost::Host host) : Accelerator(host) {
     if (host.option<bool>("keep-memory")) cpu::keep_freed_memory();
 
-    std::string kernels = std::string(__builtin_cpu_is("amd") ? "AMD " : "") +
-                          at::get_cpu_capability() + ", matrix products by ";
-    const auto matmul = host.option<std::string>("matmul");
-    if (matmul == "onednn" || (matmul == "auto" && onednn_is_faster())) {
-      routing_ = cpu::route_products_to_onednn();
-      kernels += "oneDNN " + cpu::onednn_version();
-    } else {
-      kernels += "LibTorch";
-    }
-    describe("cpu", kernels + ", sums by " + describe_collectives());
+    const cpu::Choice choice = cpu::choose_kernels(host);
+    routing_ = cpu::replace_operators(choice);
+    describe("cpu", at::get_cpu_capability() + cpu::describe_kernels(choice) + ", sums by " +
+                        describe_collectives());
   }
 
   const void* find_interface(std::string_view id) override {
@@ -91,8 +80,10 @@ DSHOST_PLUGIN(Cpu, {
   "name": "cpu", "kind": "accelerator",
   "help": "The processor, with shared memory or Gloo between ranks",
   "options": [
-    {"name": "matmul", "type": "choice", "choices": ["auto", "onednn", "libtorch"],
-     "default": "auto", "help": "The library for fp32 matrix products; auto goes by the processor"},
+    {"name": "kernels", "type": "choice", "choices": ["auto", "avx2", "avx512", "libtorch"],
+     "default": "auto", "help": "This plugin's kernels for an instruction set, or none of them"},
+    {"name": "matmul", "type": "choice", "choices": ["auto", "dshost", "onednn", "libtorch"],
+     "default": "auto", "help": "Whose matrix products; auto goes by the processor"},
     {"name": "collectives", "type": "choice", "choices": ["auto", "shared-memory", "gloo"],
      "default": "auto", "help": "How ranks talk; auto is shared memory within a node, else Gloo"},
     {"name": "keep-memory", "type": "bool", "default": true,

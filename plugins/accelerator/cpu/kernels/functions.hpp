@@ -1,0 +1,36 @@
+// The members of Kernels, for one instruction set, and the parts that they share.
+#pragma once
+
+#include "vector.hpp"
+
+namespace cpu::DSHOST_ISA {
+
+// A tile of the result stays in registers: 12 of AVX2's 16, or 24 of AVX-512's 32.
+inline constexpr int64_t kTileRows = 6;
+inline constexpr int64_t kTileVectors = kLanes / 4;
+inline constexpr int64_t kTileColumns = kTileVectors * kLanes;
+
+// Reads its operands where they are, so they should be in the cache. The right one's rows are
+// consecutive and padded to whole vectors; its column stride is from one tile's columns to the
+// next.
+void multiply_tiles(const Product& product);
+
+// Copies into rows that are `stride` apart, padded with zeros to whole vectors.
+void pack(Input source, int64_t rows, int64_t columns, float* target, int64_t stride);
+
+void multiply(const Product& product, float* scratch);
+int64_t attention_scratch(const Attention& head);
+void attend(const Attention& head, float* scratch);
+void attend_backward(const Attention& head, const AttentionGradients& gradients, float* scratch);
+void gelu(const float* input, float* output, int64_t size);
+void gelu_backward(const float* gradient, const float* input, float* output, int64_t size);
+void adam(const AdamStep& step, float* values, const float* gradients, float* first_moments,
+          float* second_moments, int64_t size);
+void normalise(const LayerNorm& layer, const float* bias, float epsilon, float* output);
+void normalise_backward(const LayerNorm& layer, const float* gradient, float* input_gradient,
+                        float* weight_gradient, float* bias_gradient);
+void pool(const Pooling& pooling, const float* input, float* output, int64_t* places);
+void pool_backward(const Pooling& pooling, const float* gradient, const int64_t* places,
+                   float* input_gradient);
+
+}  // namespace cpu::DSHOST_ISA

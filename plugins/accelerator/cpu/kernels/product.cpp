@@ -1,0 +1,102 @@
+// A matrix product in blocks. A block of the right operand is packed, and streams from the level-2
+// cache past a few rows of the left one. Those are read in place: at the sizes of a training step,
+// packing both operands, as BLAS libraries do, takes a fifth of the time.
+#include "functions.hpp"
+
+namespace cpu::DSHOST_ISA {
+namespace {
+
+constexpr int64_t kBlockFloats = int64_t{64} << 10U;  // half of the smallest level-2 cache
+constexpr int64_t kDeepestBlock = 512;
+constexpr int64_t kBandRows = 48;
+constexpr int64_t kBandStride =
+    kDeepestBlock + 16;  // so that its rows fall in different cache sets
+static_assert(kBlockFloats + kBandStride * kBandRows <= kProductScratch);
+
+// Transposing a small result costs less than transposing a large right operand.
+bool is_cheaper_transposed(const Product& p) {
+  return p.right.column_stride != 1 && p.right.row_stride == 1 &&
+         4 * p.rows * p.columns < p.depth * (p.columns - round_up(p.rows, kLanes));
+}
+
+Product as_transposed(const Product& p) {
+  return {.rows = p.columns,
+          .columns = p.rows,
+          .depth = p.depth,
+          .left = transposed(p.right),
+          .right = transposed(p.left),
+          .addend = transposed(p.addend),
+          .result = transposed(p.result),
+          .scale = p.scale};
+}
+
+void pack_panels(const Product& block, float* panels) {
+  const Input right = block.right;
+  const int64_t depth = block.depth;
+  const int64_t whole = right.column_stride == 1 ? block.columns / kTileColumns * kTileColumns : 0;
+  // A few rows at a time: the source is read nearly in order, and the panels' lines, which may all
+  // share a cache set, are not written at once.
+  for (int64_t first = 0; first < depth; first += 4) {
+    const int64_t end = least(first + 4, depth);
+    for (int64_t column = 0; column < whole; column += kTileColumns) {
+      for (int64_t row = first; row < end; ++row) {
+        const float* source = right.data + row * right.row_stride + column;
+        __builtin_prefetch(source + 4 * right.row_stride);
+        float* target = panels + column * depth + row * kTileColumns;
+        for (int64_t j = 0; j < kTileColumns; j += kLanes) store(target + j, load(source + j));
+      }
+    }
+  }
+  for (int64_t column = whole; column < block.columns; column += kTileColumns) {
+    pack(from(right, 0, column), depth, least(kTileColumns, block.columns - column),
+         panels + column * depth, kTileColumns);
+  }
+}
+
+void multiply_block(Product block, float* scratch) {
+  pack_panels(block, scratch);
+  block.right = {scratch, kTileColumns, kTileColumns * block.depth};
+  if (block.left.column_stride == 1) {
+    multiply_tiles(block);
+    return;
+  }
+  // In place, each step along a row would need a cache line of its own, often in the same set.
+  float* const copy = scratch + kBlockFloats;
+  for (int64_t row = 0; row < block.rows; row += kBandRows) {
+    Product band = block;
+    band.rows = least(kBandRows, block.rows - row);
+    pack(from(block.left, row, 0), band.rows, block.depth, copy, kBandStride);
+    band.left = {copy, kBandStride, 1};
+    band.addend = from(block.addend, row, 0);
+    band.result = from(block.result, row, 0);
+    multiply_tiles(band);
+  }
+}
+
+// The size of equal parts that are as large as they may be.
+int64_t even_size(int64_t count, int64_t most) { return parts_of(count, parts_of(count, most)); }
+
+}  // namespace
+
+void multiply(const Product& product, float* scratch) {
+  const Product whole = is_cheaper_transposed(product) ? as_transposed(product) : product;
+  const int64_t depth = even_size(whole.depth, kDeepestBlock);
+  const int64_t columns = kTileColumns * even_size(parts_of(whole.columns, kTileColumns),
+                                                   kBlockFloats / (depth * kTileColumns));
+  for (int64_t column = 0; column < whole.columns; column += columns) {
+    const Output result = from(whole.result, 0, column);
+    for (int64_t done = 0; done < whole.depth; done += depth) {
+      multiply_block({.rows = whole.rows,
+                      .columns = least(columns, whole.columns - column),
+                      .depth = least(depth, whole.depth - done),
+                      .left = from(whole.left, 0, done),
+                      .right = from(whole.right, done, column),
+                      .addend = done == 0 ? from(whole.addend, 0, column) : as_input(result),
+                      .result = result,
+                      .scale = whole.scale},
+                     scratch);
+    }
+  }
+}
+
+}  // namespace cpu::DSHOST_ISA

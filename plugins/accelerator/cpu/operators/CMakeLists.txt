@@ -1,0 +1,10 @@
+find_path(DSHOST_ONEDNN_INCLUDE_DIR dnnl.h NO_PACKAGE_ROOT_PATH REQUIRED)
+add_library(dshost_onednn STATIC onednn.cpp)
+target_include_directories(dshost_onednn SYSTEM PRIVATE ${DSHOST_ONEDNN_INCLUDE_DIR})
+target_link_libraries(dshost_onednn PRIVATE ${CMAKE_DL_LIBS})
+
+# at::parallel_for is a template, which runs on one thread unless its caller has OpenMP.
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+add_library(dshost_operators STATIC
+  attention.cpp elementwise.cpp layers.cpp operators.cpp products.cpp)
+target_link_libraries(dshost_operators PUBLIC LibTorch::cpu PRIVATE dshost_onednn OpenMP::OpenMP_CXX)
