@@ -1,0 +1,165 @@
+"""Trains the benchmark's models in PyTorch. Each order, a JSON line, is answered with another.
+
+usage: step_peer.py [ORDER]     without one, orders come on standard input
+
+All peers use fused AdamW, data in memory and no progress bar. Lightning does what dshost does: it
+logs its loss and saves each epoch, and it takes batches from a DataLoader. The others do none of
+that, and cut each batch with one index operation. All start from dshost's weights and take the
+samples in order, as dshost is told to, so that the losses can be compared.
+"""
+
+import itertools
+import json
+import logging
+import os
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+from peer_models import make_model, make_optimizer, read_samples
+from work import Work
+
+Batch = tuple[Tensor, Tensor]
+
+
+class Meter:
+    def __init__(self) -> None:
+        self.steps: list[tuple[float, int, float]] = []
+
+    def count(self, loss: Tensor, samples: int) -> None:
+        self.steps.append((time.monotonic(), samples, loss.item() * samples))
+
+    def result(self, work: Work) -> dict[str, Any]:
+        table = torch.tensor(self.steps, dtype=torch.float64)
+        ends = table[work.stretch - 1 :: work.stretch, 0]
+        sums = table[:, 1:].unflatten(0, (-1, work.stretch)).sum(1)
+        if work.ranks > 1:
+            torch.distributed.all_reduce(sums)
+        return {
+            "first_step": self.steps[0][0],
+            "samples_per_second": (sums[1:, 0].sum() / (ends[-1] - ends[0])).item(),
+            "losses": (sums[:, 1] / sums[:, 0]).tolist(),
+        }
+
+
+class Batches:
+    def __init__(self, samples: Batch, size: int) -> None:
+        self.samples = samples
+        self.keys = torch.arange(len(samples[0])).split(size)
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __iter__(self) -> Iterator[Batch]:
+        for keys in self.keys:
+            yield self.samples[0].index_select(0, keys), self.samples[1].index_select(0, keys)
+
+
+def train_by_hand(
+    work: Work, model: nn.Module, forward: Callable[..., Tensor], samples: Batch, meter: Meter
+) -> None:
+    optimizer = make_optimizer(work, model)
+    if work.precision == "bf16":
+        forward = torch.autocast("cpu", torch.bfloat16)(forward)
+    epochs = itertools.chain.from_iterable(itertools.repeat(Batches(samples, work.batch)))
+    for batch in itertools.islice(epochs, work.steps):
+        optimizer.zero_grad()
+        loss = forward(*batch)
+        loss.backward()
+        optimizer.step()
+        meter.count(loss, len(batch[0]))
+
+
+def train_with_lightning(
+    work: Work, model: nn.Module, samples: Batch, meter: Meter, bare: bool
+) -> None:
+    import lightning  # here, so that a hand loop by itself does not carry it
+
+    for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+
+    class Module(lightning.LightningModule):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = model
+
+        def training_step(self, batch: Batch) -> Any:
+            loss = self.model(*batch)
+            meter.count(loss, len(batch[0]))
+            if not bare:
+                self.log("train/loss", loss)
+            return loss
+
+        def configure_optimizers(self) -> torch.optim.Optimizer:
+            return make_optimizer(work, model)
+
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        devices=work.ranks,
+        precision="bf16-mixed" if work.precision == "bf16" else "32-true",
+        max_steps=work.steps,
+        logger=False if bare else lightning.pytorch.loggers.CSVLogger("."),
+        enable_checkpointing=not bare,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+    data = TensorDataset(*samples)
+    rank = int(os.environ.get("RANK", 0))
+    sampler: DistributedSampler[Batch] | None = (
+        DistributedSampler(data, work.ranks, rank, shuffle=False) if work.ranks > 1 else None
+    )
+    loader = DataLoader(data, work.batch, sampler=sampler)
+    trainer.fit(Module(), Batches(samples, work.batch) if bare else loader)
+
+
+class Peers:
+    """Keeps the latest work's data and model, so that later rounds load and compile nothing."""
+
+    work: Work | None = None
+
+    def obey(self, order: dict[str, Any]) -> dict[str, Any]:
+        work, peer, meter = Work(**order["work"]), order["peer"], Meter()
+        torch.set_num_threads(work.threads)
+        if work != self.work:
+            self.work = work
+            self.model = make_model(work)
+            self.samples = read_samples(work, Path(order["tokens"]))
+            self.compiled: Callable[..., Tensor] | None = None
+        weights = load_file(order["weights"])
+        self.model.load_state_dict({name: weights[name] for name in self.model.state_dict()})
+        del weights
+
+        if peer.startswith("Lightning"):
+            train_with_lightning(work, self.model, self.samples, meter, bare="bare" in peer)
+        elif peer == "torch.compile":
+            if not self.compiled:
+                torch.compiler.reset()
+                self.compiled = torch.compile(self.model, dynamic=False)
+            train_by_hand(work, self.model, self.compiled, self.samples, meter)
+        else:
+            train_by_hand(work, self.model, self.model, self.samples, meter)
+        return meter.result(work)
+
+
+def main() -> None:
+    warnings.simplefilter("ignore")
+    # Libraries print, and must not be taken for an answer.
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    peers = Peers()
+    for line in sys.argv[1:] or sys.stdin:
+        answer = peers.obey(json.loads(line))
+        if os.environ.get("RANK", "0") == "0":
+            print(json.dumps(answer), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    main()
