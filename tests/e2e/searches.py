@@ -2,16 +2,19 @@
 
 import contextlib
 import json
+import os
 import subprocess
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness import BUILD, Run, environment, wait_until
+from harness import BUILD, ROOT, Run, environment, wait_until
 
 TUNE = BUILD / "bin" / "dshost-tune"
 TOY = ("toy", "--max-steps", 30, "--val-every", 10)
 RATES = {"optim.lr": {"loguniform": [1e-4, 1e-1]}}
 PATIENCE = 900
+RAY_HELPERS = Path(__file__).parent / "tune_ray"
 
 
 @dataclass
@@ -105,6 +108,24 @@ class Gate:
     def open(self, *numbers):
         for name in [f"{number:04d}.open" for number in numbers] or ["open"]:
             (self.folder / name).touch()
+
+
+@contextlib.contextmanager
+def local_ray(folder):
+    """Variables for a test's Ray, which must reach for no other host and leave no process."""
+    connections = folder / "connections"
+    # Ray's sockets need a short path.
+    with tempfile.TemporaryDirectory(prefix="ray") as scratch:
+        yield {
+            "PYTHONPATH": f"{RAY_HELPERS}:{ROOT / 'plugin_api' / 'python'}",
+            "PATH": f"{BUILD / 'bin'}:{os.environ['PATH']}",
+            "DSHOST_TEST_CONNECTIONS": str(connections),
+            "RAY_TMPDIR": scratch,
+            "RAY_ADDRESS": "",
+        }
+        wait_until(lambda: not processes_naming(scratch) + processes_naming(folder), PATIENCE)
+    assert "watching" in connections.read_text()
+    assert "outside" not in connections.read_text()
 
 
 def processes_naming(text):

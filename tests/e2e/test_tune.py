@@ -2,14 +2,17 @@
 
 import json
 import os
+import re
+import shlex
 import shutil
 import signal
+import subprocess
 
 import optuna
 import pytest
 
-from harness import fit
-from searches import RATES, TOY, Gate, Search, search, searching
+from harness import environment, fit, wait_until
+from searches import PATIENCE, RATES, TOY, Gate, Search, search, searching, tune_line
 
 # In the order in which a grid of four runs them. The second is behind at the second validation.
 CURVES = ["5,4,3", "1,6,0", "4,2,2.5", "3,nan,0"]
@@ -152,3 +155,28 @@ def test_no_secret_reaches_a_file_or_a_message(tmp_path):
         search(tmp_path / "t", RATES, ("--trials", 1, f"--storage={url}"), status=2)
     assert Search(tmp_path).files_with("hunter2") == []
     assert Search(tmp_path).files_with("swordfish") == []
+
+
+def test_a_terminal_shows_one_live_table_and_then_the_result(tmp_path):
+    def tmux(*words):
+        line = ["tmux", "-f", os.devnull, "-S", "tmux", *map(str, words)]
+        return subprocess.check_output(line, cwd=tmp_path, env=environment(), text=True)
+
+    def screen():
+        return tmux("capture-pane", "-p", "-S", "-")
+
+    gate = Gate(tmp_path, step=15)
+    gate.open(0)
+    options = ("--trials", 2, "--pruner", "none", "--no-test")
+    line = tune_line(tmp_path / "s", RATES, options, (*TOY, *gate.arguments))
+    tmux("new-session", "-d", "-x", 30, "-y", 10, f"{shlex.join(line)}; echo ended $?; cat")
+    try:
+        wait_until(lambda: re.search(r"1  running +\d", screen()), PATIENCE)
+        gate.open()
+        wait_until(lambda: "ended 0" in screen(), PATIENCE)
+        lines = screen().splitlines()
+    finally:
+        tmux("kill-server")
+    assert lines[0].split() == ["trial", "state", "val/loss"]
+    assert [line.split()[1] for line in lines[1:3]] == ["finished", "finished"]
+    assert lines[3] == "2/2 trials: 2 finished"

@@ -82,7 +82,8 @@ class Display:
         # A terminal that was narrowed meanwhile has wrapped the lines.
         rows = sum(max(1, math.ceil(width_of(line) / self._size()[0])) for line in self._drawn)
         self._drawn = []
-        return f"\r\x1b[{rows}A\x1b[J" if rows else ""
+        # The first row goes by itself: tmux copies a screen cleared from its top to the scrollback.
+        return f"\r\x1b[{rows}A\x1b[K\x1b[B\x1b[J\x1b[A" if rows else ""
 
     @staticmethod
     def _size() -> tuple[int, int]:

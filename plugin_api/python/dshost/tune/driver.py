@@ -14,7 +14,7 @@ from dshost.tune.directory import SearchDirectory
 from dshost.tune.display import Display
 from dshost.tune.errors import FINISHED, QUIT, STOPPED, SearchError, UsageError
 from dshost.tune.local import TICK, LocalRunner
-from dshost.tune.process import CONSOLE_LOG, lock_trial
+from dshost.tune.process import lock_trial
 from dshost.tune.search import Plan, Search
 from dshost.tune.signals import StopSignals
 from dshost.tune.slots import Needs, check_needs
@@ -68,8 +68,9 @@ def drive(options: Namespace, url: StorageUrl | None) -> int:
         search.display.close(search.trials)
 
     if search.hopeless:
+        moved = directory.set_aside()
         study.delete()
-        raise UsageError(f"{search.hopeless}\nThe trials' logs are in {directory.set_aside()}")
+        raise UsageError(f"{search.hopeless}\nThe trials' logs are in {moved}")
     return conclude(search, command, None if address else needs, tests=not options.no_test)
 
 
@@ -122,8 +123,8 @@ def conclude(search: Search, command: Command, needs: Needs | None, tests: bool)
         write_best(search, best, command)
     if search.is_complete:
         if best is None:
-            log = search.directory.trial(0) / CONSOLE_LOG
-            raise SearchError(f"every trial failed or diverged; the first one's messages: {log}")
+            first = search.trials[0].error
+            raise SearchError(f"every trial failed or diverged; the first: {first}")
         if not tests or test_best(search, best, command, needs):
             return FINISHED
     search.display.say("stopped; run the same command to resume")

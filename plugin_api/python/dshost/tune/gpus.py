@@ -15,7 +15,10 @@ QUERY = [
 def free_shares() -> dict[tuple[str, str], float]:
     """By index and UUID."""
     try:
-        result = subprocess.run(QUERY, capture_output=True, text=True, timeout=60, check=True)
+        # In a session of its own, so that a Ctrl-C stops the search and does not fail it.
+        result = subprocess.run(
+            QUERY, capture_output=True, text=True, timeout=60, check=True, start_new_session=True
+        )
     except FileNotFoundError:
         raise UsageError("trials on GPUs need nvidia-smi, which is not on PATH") from None
     except subprocess.SubprocessError as error:

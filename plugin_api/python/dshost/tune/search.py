@@ -3,6 +3,7 @@
 import math
 from collections import Counter, deque
 from dataclasses import dataclass
+from itertools import takewhile
 
 from dshost.tune.directory import TRIAL_FILE, SearchDirectory, write_json
 from dshost.tune.display import Display
@@ -49,7 +50,6 @@ class Search:
         self._queue = deque(trial for trial in self.trials if not trial.has_ended)
         self._alive: set[int] = set()
         self._interruptions: Counter[int] = Counter()
-        self._refusals: dict[int, str] = {}
 
     @property
     def is_stopping(self) -> bool:
@@ -71,6 +71,11 @@ class Search:
         self._alive.add(trial.number)
         self.change(trial, "waiting")
         return trial
+
+    def put_back(self, trial: Trial) -> None:
+        self._alive.discard(trial.number)
+        self._queue.append(trial)
+        self.change(trial, "stopped" if self.is_stopping else "waiting")
 
     def on_report(self, trial: Trial, report: Report) -> bool:
         """Returns whether the trial is to go on."""
@@ -143,8 +148,7 @@ class Search:
                 self._fail(trial, ending.error)
             else:
                 self.display.say(f"trial {trial.number} will resume: {ending.error}")
-                self.change(trial, "waiting")
-                self._queue.append(trial)
+                self.put_back(trial)
         else:
             self._fail(trial, ending.error, "diverged" if ending.diverged else "failed")
             if ending.status == USAGE:
@@ -173,13 +177,12 @@ class Search:
 
     def _note_refusal(self, trial: Trial) -> None:
         """The search is hopeless if its first trials were refused alike, whatever their values."""
-        run_dir = str(self.directory.trial(trial.number))
-        error = self._refusals[trial.number] = trial.error.replace(run_dir, "RUN_DIR")
-        alike = []
-        for each in self.trials:
-            if self._refusals.get(each.number) != error:
-                break
-            alike.append(each.params)
+
+        def error_of(each: Trial) -> str:
+            return each.error.replace(str(self.directory.trial(each.number)), "RUN_DIR")
+
+        error = error_of(trial)
+        alike = [each.params for each in takewhile(lambda t: error_of(t) == error, self.trials)]
         tried_every_choice = all(
             {params[key] for params in alike} == set(dimension.values)
             for key, dimension in self.plan.space.items()
