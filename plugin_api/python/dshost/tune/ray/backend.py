@@ -25,6 +25,7 @@ TUNE_ENVIRONMENT = {
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
     "TUNE_RESULT_BUFFER_LENGTH": "1",  # a worker takes its next step only after the verdict
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
+    "RAY_AIR_NEW_OUTPUT": "0",  # it prints a banner even when told to be silent
 }
 MOST_FALSE_STARTS = 3
 
