@@ -1,6 +1,8 @@
 """An interrupted search loses no trial, leaves none running, and ends as an unbroken one does."""
 
+import contextlib
 import os
+import random
 import signal
 import time
 
@@ -82,3 +84,30 @@ def test_a_finished_search_takes_more_trials_but_not_the_loss_of_its_storage(tmp
     assert outcome(search(directory, RATES, OPTIONS)) == unbroken
     (directory / "optuna.db").unlink()
     assert "the storage lacks trials" in search(directory, RATES, OPTIONS, status=2).stderr
+
+
+@pytest.mark.slow
+def test_kills_at_random_moments_change_no_trial(tmp_path):
+    options = (*OPTIONS, "--trials", 8, "--sampler", "random", "--keep", 2)
+    arguments = (*TOY, "--max-steps", 200)
+    expected = outcome(search(tmp_path / "unbroken", RATES, options, arguments))
+    chance, directory = random.Random(0), tmp_path / "killed"
+    for _ in range(10):
+        with searching(directory, RATES, (*options, "--parallel", 2), arguments) as driver:
+            lines = chance.randint(1, 25)
+            wait_until(
+                lambda lines=lines, driver=driver: (
+                    driver.log.read_text().count("\n") >= lines or driver.process.poll() is not None
+                ),
+                PATIENCE,
+            )
+            time.sleep(chance.uniform(0, 0.02))
+            driver.process.kill()
+            # Half the time the trials go too, as in a power cut.
+            for pid in processes_naming(directory / "trials") if chance.random() < 0.5 else ():
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+    result = search(directory, RATES, options, arguments)
+    assert outcome(result) == expected
+    assert sum(bool(result.run(number).checkpoints) for number in range(8)) == 2
+    assert processes_naming(directory) == []

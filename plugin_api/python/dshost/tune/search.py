@@ -129,9 +129,11 @@ class Search:
             return self._lacks_score(trial, f"validation has no metric {metric!r}; it has {names}")
         value = report.metrics[metric]
         self._study.record(trial, report.validation, report.step, value)
+        # Optuna judges the latest validation, which a resumed trial may not have reached again.
+        may_prune = not report.last and report.validation == max(trial.values)
         if not math.isfinite(value):
             self._fail(trial, f"{metric} is not finite at step {report.step}", "diverged")
-        elif not report.last and self._study.should_prune(trial):
+        elif may_prune and self._study.should_prune(trial):
             self.change(trial, "pruned")
         else:
             self.display.reported(trial)
