@@ -5,7 +5,7 @@ find_library(XXHASH_LIBRARY xxhash REQUIRED)
 
 add_library(dshost_host STATIC
   # What was asked for
-  command_line.cpp config_file.cpp layers.cpp option.cpp request.cpp text.cpp
+  address.cpp command_line.cpp config_file.cpp layers.cpp option.cpp request.cpp text.cpp
   # What there is
   elf_note.cpp listing.cpp machine.cpp manifest.cpp registry.cpp
   # What will run

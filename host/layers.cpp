@@ -11,8 +11,7 @@ Value read(const Option& option, const Assignment& given, const Layer& layer) {
     if (option.type == OptionType::kBool) return true;
     throw UsageError("needs a value");
   }
-  const bool takes_none = option.is_numeric() || option.type == OptionType::kPath;
-  if (given.form == Form::kNull || (takes_none && given.text == "none")) {
+  if (given.form == Form::kNull || (option.takes_none() && given.text == "none")) {
     if (!is_set(option.fallback)) return {};
     throw UsageError("cannot be unset; give it a value, or leave it out for the default");
   }

@@ -54,7 +54,7 @@ std::string entry(const std::string& term, const std::string& description) {
 
 std::string placeholder(const Option& option) {
   if (option.type == OptionType::kChoice) return " " + join(option.choices, "|");
-  constexpr std::array kByType{" N", " X", "[=false]", " TEXT", " PATH", " TIME"};
+  constexpr std::array kByType{" N", " X", "[=false]", " TEXT", " PATH", " TIME", "", " ADDRESS"};
   return kByType.at(static_cast<size_t>(option.type));
 }
 

@@ -131,7 +131,8 @@ Option read_option(const json& object, const Manifest& manifest, bool strict) {
                 .required = fields.flag("required"),
                 .alters_result = fields.flag("alters-result", decides_weights),
                 .transient = fields.flag("transient"),
-                .secret = fields.flag("secret")};
+                .secret = fields.flag("secret"),
+                .credentials = fields.text("credentials")};
   if (manifest.find_option(name) != nullptr) invalid(scoped("options", name), "appears twice");
   if ((option.min || option.max) && !option.is_numeric()) {
     invalid(fields.path(option.min ? "min" : "max"), "is for numbers only");

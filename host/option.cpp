@@ -4,6 +4,7 @@
 #include <cmath>
 #include <utility>
 
+#include "host/address.hpp"
 #include "host/error.hpp"
 
 namespace dshost::host {
@@ -63,7 +64,7 @@ std::optional<double> read_duration(std::string_view text) {
 }
 
 std::string shown(const Option& option, std::string_view text) {
-  return option.secret ? "the value" : quote(text);
+  return option.secret || option.type == OptionType::kAddress ? "the value" : quote(text);
 }
 
 template <class Number>
@@ -100,6 +101,12 @@ Value parse_value(const Option& option, std::string_view text, const fs::path& f
     case OptionType::kBool:
       if (text == "true" || text == "false") return text == "true";
       throw UsageError(shown(option, text) + " is neither true nor false");
+    case OptionType::kAddress:
+      if (is_remote(text)) {
+        refuse_credentials(text, option.credentials);
+        break;
+      }
+      [[fallthrough]];
     case OptionType::kPath:
       if (text.empty()) throw UsageError("the path is empty");
       return absolute_path(text, folder).string();

@@ -13,9 +13,18 @@
 
 namespace dshost::host {
 
-enum class OptionType : uint8_t { kInt, kFloat, kBool, kString, kPath, kDuration, kChoice };
-inline constexpr std::array<std::string_view, 7> kOptionTypeNames{
-    "int", "float", "bool", "string", "path", "duration", "choice"};
+enum class OptionType : uint8_t {
+  kInt,
+  kFloat,
+  kBool,
+  kString,
+  kPath,
+  kDuration,
+  kChoice,
+  kAddress
+};
+inline constexpr std::array<std::string_view, 8> kOptionTypeNames{
+    "int", "float", "bool", "string", "path", "duration", "choice", "address"};
 
 // std::monostate is "unset". Durations are seconds.
 using Value = std::variant<std::monostate, bool, int64_t, double, std::string>;
@@ -34,9 +43,14 @@ struct Option {
   bool alters_result = false;
   bool transient = false;
   bool secret = false;
+  std::string credentials;  // how to pass the ones that an address may not hold
 
   bool is_numeric() const {
     return type == OptionType::kInt || type == OptionType::kFloat || type == OptionType::kDuration;
+  }
+  // Whether the word `none` unsets it.
+  bool takes_none() const {
+    return is_numeric() || type == OptionType::kPath || type == OptionType::kAddress;
   }
 };
 

@@ -37,7 +37,7 @@ void undo_transient_keys(const Layer& file, const Plan& plan, Names& words) {
     if (option == nullptr || !option->transient || option->secret) continue;
     if (is_set(option->fallback)) {
       words.push_back("--" + given.key + "=" + to_text(option->fallback));
-    } else if (option->is_numeric() || option->type == OptionType::kPath) {
+    } else if (option->takes_none()) {
       words.push_back("--" + given.key + "=none");
     }
   }
