@@ -98,7 +98,7 @@ int launch(const std::string& program, const Request& request, const StopSignals
   // The lock comes first: a second start of a running job should hear of that, not of its port.
   RunDirectory directory(plan);
   plan.settings.set("run-dir", directory.path().string());
-  if (began_before_requeue(plan, directory)) resume_from_newest(plan, directory);
+  resume_after_requeue(plan, directory);
   Rendezvous rendezvous;
   try {
     rendezvous = open_rendezvous(plan.topology);

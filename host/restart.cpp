@@ -4,6 +4,7 @@
 
 #include <fstream>
 
+#include "core/job.hpp"
 #include "core/store/durable_file.hpp"
 #include "host/error.hpp"
 
@@ -49,10 +50,15 @@ void record_beginning(const Plan& plan, const RunDirectory& directory) {
   store::sync_path(path);
 }
 
-bool began_before_requeue(const Plan& plan, const RunDirectory& directory) {
+void resume_after_requeue(Plan& plan, const RunDirectory& directory) {
   const std::string beginning = beginning_of(plan);
-  return plan.topology.placement.restarted && !beginning.empty() &&
-         is_recorded(beginning, directory);
+  if (!plan.topology.placement.restarted || beginning.empty()) return;
+  // Where there is no run, `auto` differs only in looking for one that was lost with its directory.
+  if (plan.settings.text("resume") == "never" && !exists(directory.path() / kRunIdFile) &&
+      !exists(directory.path() / "checkpoints") && !exists(directory.path() / "summary.json")) {
+    record_beginning(plan, directory);
+  }
+  if (is_recorded(beginning, directory)) resume_from_newest(plan, directory);
 }
 
 }  // namespace dshost::host

@@ -17,6 +17,7 @@ int fit(Context& context, Network& network, CheckpointWriter& writer) {
   context.plugins.media().connect(context);
   // An earlier run here stays as it is until this one is sure to start.
   const RunDirectory directory(context);
+  restore_lost_run(context, directory);
   if (context.leads()) writer.store().recover();
   const bool claims_early =
       context.leads() && directory.is_unused() && !directory.resumes_by_name();

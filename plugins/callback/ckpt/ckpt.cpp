@@ -5,6 +5,7 @@
 #include <dshost/sdk/monitor.hpp>
 #include <dshost/sdk/state.hpp>
 
+#include "mirror/mirror.hpp"
 #include "retention.hpp"
 
 namespace dshost::ckpt {
@@ -19,13 +20,24 @@ class Ckpt : public Plugin {
     check_options();
     if (run().command != DSH_FIT) return;
     on(DSH_EVENT_LOAD, [this](const dsh_event& event) { load(event); });
-    on(DSH_EVENT_RUN_START, [this](const dsh_event&) { start(); });
+    on(DSH_EVENT_RUN_START, [this](const dsh_event&) {
+      start();
+      mirror_.start(rules_, run().progress->step);
+    });
     on(DSH_EVENT_STEP_END, [this](const dsh_event& event) { end_step(event); });
     on(DSH_EVENT_METRICS, [this](const dsh_event& row) { score(row); });
     on(DSH_EVENT_EPOCH_END, [this](const dsh_event&) { end_epoch(); });
     on(DSH_EVENT_SAVE, [this](const dsh_event& event) { save(event); });
     on(DSH_EVENT_COMMITTED, [this](const dsh_event& event) { committed(event.checkpoint->step); });
     on(DSH_EVENT_RUN_END, [this](const dsh_event& event) { end_run(event); });
+    on(DSH_EVENT_FAILURE, [this](const dsh_event&) { mirror_.fail(); });
+  }
+
+  const void* find_interface(std::string_view id) override {
+    static constexpr dsh_replica kTable{.size = DSH_REPLICA_SIZE,
+                                        .restore = forward<&Ckpt::restore>,
+                                        .catch_up = forward<&Ckpt::catch_up>};
+    return id == DSH_REPLICA ? &kTable : Plugin::find_interface(id);
   }
 
  private:
@@ -43,6 +55,13 @@ class Ckpt : public Plugin {
     if (permanent_start_ > 0 && permanent_every_ == 0) {
       throw UsageError("--ckpt.permanent-start needs --ckpt.permanent-every");
     }
+  }
+
+  void restore(const dsh_restore* request) { mirror_.restore(*request); }
+
+  void catch_up() {
+    mirror_.start(std::nullopt, 0);
+    mirror_.finish(/*suspended=*/false);
   }
 
   void load(const dsh_event& event) {
@@ -158,6 +177,7 @@ class Ckpt : public Plugin {
     const auto saved = std::ranges::find(uncommitted_, step, &Uncommitted::step);
     if (saved == uncommitted_.end()) return;
     prune(saved->rules, step);
+    mirror_.follow(saved->rules, step);
     uncommitted_.erase(uncommitted_.begin(), saved + 1);
   }
 
@@ -172,13 +192,14 @@ class Ckpt : public Plugin {
     for (const int64_t step : verdict.remove) host().check(store().remove(&store(), step));
   }
 
-  void end_run(const dsh_event& event) const {
+  void end_run(const dsh_event& event) {
     const bool finished = (event.flags & DSH_FLAG_SUSPENDED) == 0;
     const bool wanted = best_only_ || (top_k_ > 0 && monitor_.was_named());
     if (finished && wanted && run().rank == 0 && rules_.best.steps.empty()) {
       host().warn("there is no best checkpoint: the run never reported a finite " +
                   monitor_.name());
     }
+    mirror_.finish(!finished);
   }
 
   [[nodiscard]] const dsh_checkpoints& store() const {
@@ -206,6 +227,7 @@ class Ckpt : public Plugin {
   bool weights_only_ = host().option<bool>("weights-only");
   int64_t permanent_start_ = host().option<int64_t>("permanent-start");
   int64_t permanent_every_ = host().option<int64_t>("permanent-every");
+  Mirror mirror_{host()};
 
   Retention rules_;
   std::string ranked_by_;  // the goal that rules_.best was scored under
@@ -242,6 +264,13 @@ DSHOST_PLUGIN(dshost::ckpt::Ckpt, {
     {"name": "permanent-start", "type": "int", "default": 0, "min": 0,
      "help": "The step from which --ckpt.permanent-every counts"},
     {"name": "permanent-every", "type": "int", "default": 0, "min": 0,
-     "help": "Save every this many steps and never delete those; 0 is off"}
+     "help": "Save every this many steps and never delete those; 0 is off"},
+    {"name": "mirror", "type": "address",
+     "help": "Copy checkpoints to this folder or rclone remote, and resume from there if need be",
+     "credentials": "Name a remote from `rclone config`, or set RCLONE_BACKEND_PARAMETER variables"},
+    {"name": "mirror-wait", "type": "duration", "min": 0, "max": 1e7,
+     "help": "Wait this long for the last copies; by default 1m after a stop, 30m after the end"},
+    {"name": "mirror-run", "type": "string", "transient": true,
+     "help": "The folder in the mirror to restore, where dshost cannot tell"}
   ]
 });
