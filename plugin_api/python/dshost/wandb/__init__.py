@@ -1,0 +1,1 @@
+"""Follows runs and searches into Weights & Biases."""

@@ -1,0 +1,131 @@
+"""dshost-wandb: follows a run or a search into Weights & Biases."""
+
+import argparse
+import importlib.util
+import signal
+import sys
+import threading
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from dshost.wandb.source import RunFiles, UsageError, is_in_use, parse_object, read_bytes
+
+POLL_SECONDS = 1
+# So that it can be started together with the run.
+START_SECONDS = 10
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="dshost-wandb",
+        description="Follows a live or finished run, or every trial of a search, into Weights & "
+        "Biases. Log in with `wandb login` or WANDB_API_KEY.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("directory", metavar="RUN_DIR", type=Path, help="a run's directory, or a search's")
+    add("--project", help="by default WANDB_PROJECT, or dshost")
+    add("--entity", help="by default WANDB_ENTITY, or your own")
+    add("--group", help="by default the search's name, for its trials")
+    add("--name", help="by default the directory's; for a search, what trials' names begin with")
+    add(
+        "--offline", action="store_true", help="write files for `wandb sync`, as WANDB_MODE may ask"
+    )
+    add("--dir", type=Path, help="where W&B's files go; by default each run's directory")
+    add("--wait", action="store_true", help="wait for a run to begin, and go on until it finishes")
+    return parser.parse_args()
+
+
+def is_search(directory: Path) -> bool:
+    return (directory / "search.json").is_file()
+
+
+def wait_for_start(directory: Path, patient: bool, stop: threading.Event) -> None:
+    deadline = time.monotonic() + START_SECONDS
+    while not (is_search(directory) or RunFiles(directory).run_id() or stop.wait(0.1)):
+        is_late = time.monotonic() > deadline and not is_in_use(directory)
+        if directory.is_file() or (is_late and not patient):
+            raise UsageError(
+                f"{directory} holds no training run or search; to wait for one, pass --wait"
+            )
+
+
+def group_of(search: Path) -> str | None:
+    name = parse_object(read_bytes(search / "search.json")).get("name")
+    return f"{search.name}-{name}"[-128:] if name else search.name if is_search(search) else None
+
+
+def search_is_over(directory: Path, patient: bool) -> bool:
+    in_use = is_in_use(directory)
+    has_result = (directory / "best.json").exists()
+    return not in_use and (has_result or (in_use is False and not patient))
+
+
+def follow(arguments: argparse.Namespace, stop: threading.Event) -> None:
+    directory = arguments.directory.resolve()
+    wait_for_start(directory, arguments.wait, stop)
+
+    import wandb
+
+    from dshost.wandb.follower import Follower, Target, say
+
+    settings = wandb.setup().settings
+    if settings.mode == "disabled":
+        raise UsageError("W&B is disabled; unset WANDB_MODE, or run `wandb enabled`")
+    searching = is_search(directory)
+    search = directory if searching else directory.parent.parent
+    target = Target(
+        offline=arguments.offline or settings.mode in ("offline", "dryrun"),
+        project=arguments.project or settings.project or "dshost",
+        entity=arguments.entity or settings.entity,
+        group=arguments.group or settings.run_group or group_of(search),
+        name=arguments.name,
+        folder=arguments.dir and arguments.dir.resolve(),
+    )
+    followers = {} if searching else {directory: Follower(directory, target)}
+    try:
+        while not stop.is_set():
+            is_over = searching and search_is_over(directory, arguments.wait)
+            for trial in sorted(directory.glob("trials/[0-9]*")) if searching else ():
+                name = f"{arguments.name or directory.name}-{trial.name}"
+                followers.setdefault(trial, Follower(trial, replace(target, name=name)))
+            for follower in followers.values():
+                follower.poll()
+            if not searching:
+                ending = followers[directory].ending or {}
+                is_over = not arguments.wait or ending.get("status") == "finished"
+            if is_over and all(
+                each.ending or not each.files.run_id() for each in followers.values()
+            ):
+                return say(f"{'the offline run' if target.offline else 'W&B'} is up to date")
+            stop.wait(POLL_SECONDS)
+    except wandb.Error as error:
+        raise OSError(f"W&B: {error}") from None
+    finally:
+        for follower in followers.values():
+            follower.close()
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    stop = threading.Event()
+
+    def ask_to_stop(number: int, _frame: object) -> None:
+        signal.signal(number, signal.SIG_DFL)  # a second one ends it at once
+        stop.set()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, ask_to_stop)
+    try:
+        if importlib.util.find_spec("wandb") is None:
+            raise UsageError("W&B's client is missing; run `pip install 'dshost[wandb]'`")
+        follow(arguments, stop)
+    except (UsageError, OSError) as error:
+        print(f"dshost-wandb: error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+    sys.exit(130 if stop.is_set() else 0)
+
+
+if __name__ == "__main__":
+    main()
