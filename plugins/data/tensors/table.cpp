@@ -60,32 +60,47 @@ void check_rows(const Columns& columns) {
 }
 
 template <class T>
-std::vector<int32_t> convert_lengths(const Column& column) {
+std::vector<int32_t> convert_lengths(const std::string& name, const Column& column) {
   std::vector<int32_t> lengths(column.shape[0]);
   for (size_t sample = 0; sample < lengths.size(); ++sample) {
     T length;
     std::memcpy(&length, &column.data[sample * sizeof length], sizeof length);
     if (std::cmp_less(length, 0) || std::cmp_greater(length, INT32_MAX)) {
-      throw std::runtime_error(describe(kLengthsName, column) + " gives sample " +
-                               std::to_string(sample) + " the length " + std::to_string(length) +
-                               ", outside 0 to 2^31 - 1");
+      throw std::runtime_error(describe(name, column) + " gives sample " + std::to_string(sample) +
+                               " the length " + std::to_string(length) + ", outside 0 to 2^31 - 1");
     }
     lengths[sample] = static_cast<int32_t>(static_cast<std::make_unsigned_t<T>>(length));
   }
   return lengths;
 }
 
-std::vector<int32_t> read_lengths(const Column& column) {
-  static const std::map<std::string, std::vector<int32_t> (*)(const Column&)> kConverters{
+std::vector<int32_t> read_lengths(const std::string& name, const Column& column) {
+  static const std::map<std::string, decltype(&convert_lengths<int8_t>)> kConverters{
       {"I8", convert_lengths<int8_t>},    {"I16", convert_lengths<int16_t>},
       {"I32", convert_lengths<int32_t>},  {"I64", convert_lengths<int64_t>},
       {"U8", convert_lengths<uint8_t>},   {"U16", convert_lengths<uint16_t>},
       {"U32", convert_lengths<uint32_t>}, {"U64", convert_lengths<uint64_t>}};
   const auto found = kConverters.find(column.dtype);
   if (found == kConverters.end() || column.shape.size() != 1) {
-    throw std::runtime_error(describe(kLengthsName, column) + " must hold one integer a sample");
+    throw std::runtime_error(describe(name, column) + " must hold one integer a sample");
   }
-  return found->second(column);
+  return found->second(name, column);
+}
+
+void cut_to(std::vector<int32_t> lengths, const std::string& name, Column& column) {
+  const auto longest = std::ranges::max_element(lengths);
+  if (*longest > column.shape[1]) {
+    throw std::runtime_error(describe(name, column) + " is too narrow for sample " +
+                             std::to_string(longest - lengths.begin()) + ", whose length is " +
+                             std::to_string(*longest));
+  }
+  column.lengths = std::move(lengths);
+}
+
+int32_t longest_of(const std::vector<int32_t>& lengths, std::span<const int64_t> keys) {
+  int32_t longest = 0;
+  for (const int64_t key : keys) longest = std::max(longest, lengths[key]);
+  return longest;
 }
 
 }  // namespace
@@ -111,7 +126,16 @@ std::optional<Table> Table::open(const fs::path& directory, const std::string& s
 Table::Table(fs::path path, Columns columns)
     : path_(std::move(path)), columns_(std::move(columns)) {
   check_rows(columns_);
-  if (has(kLengthsName)) lengths_ = read_lengths(columns_.at(kLengthsName));
+  if (has(kLengthsName)) lengths_ = read_lengths(kLengthsName, columns_.at(kLengthsName));
+  for (auto& [name, column] : columns_) {
+    const auto own = columns_.find(name + "." + kLengthsName);
+    if (own == columns_.end()) continue;
+    if (column.shape.size() < 2) {
+      throw std::runtime_error(describe(name, column) + " has no second dimension for '" +
+                               own->first + "' to cut");
+    }
+    cut_to(read_lengths(own->first, own->second), name, column);
+  }
 }
 
 void Table::trim(const std::string& name) {
@@ -124,27 +148,19 @@ void Table::trim(const std::string& name) {
   if (column.shape.size() < 2) {
     throw UsageError(describe(name, column) + " has no second dimension for --tensors.trim to cut");
   }
-  const auto longest = std::ranges::max_element(lengths_);
-  if (*longest > column.shape[1]) {
-    throw std::runtime_error(describe(name, column) + " is too narrow for sample " +
-                             std::to_string(longest - lengths_.begin()) + ", whose length is " +
-                             std::to_string(*longest));
-  }
-  column.trimmed = true;
+  cut_to(lengths_, name, column);
 }
 
 void Table::load(const BatchRequest& request) const {
-  int32_t longest = 0;
   for (const int64_t key : request.keys()) {
     if (key < 0 || key >= samples()) {
       throw std::out_of_range(path_.string() + " has no sample " + std::to_string(key));
     }
-    if (!lengths_.empty()) longest = std::max(longest, lengths_[key]);
   }
   for (const auto& [name, column] : columns_) {
     std::vector<int64_t> shape = column.shape;
     shape[0] = request.size();
-    if (column.trimmed) shape[1] = longest;
+    if (!column.lengths.empty()) shape[1] = longest_of(column.lengths, request.keys());
     const int64_t stride = std::ssize(column.data) / samples();
     const int64_t row_bytes = safetensors::count_elements(std::span(shape).subspan(1)) *
                               safetensors::dtype_size(column.dtype);

@@ -1,4 +1,5 @@
 // One split's tensors, mapped from their files. A sample is a row of each.
+// A tensor NAME.lengths has NAME cut to each batch's longest row.
 #pragma once
 
 #include <cstdint>
@@ -17,7 +18,7 @@ struct Column {
   std::string dtype;
   std::vector<int64_t> shape;
   std::span<const std::byte> data;
-  bool trimmed = false;
+  std::vector<int32_t> lengths;  // of each row, if its second dimension is to be cut
 };
 
 class Table {

@@ -18,14 +18,18 @@ size_t index_of(Split split) { return static_cast<size_t>(split); }
 
 fs::path find_directory(const Host& host) {
   auto directory = host.option<std::optional<std::string>>("dir");
+  std::string flag = "--tensors.dir";
   try {
-    if (!directory) directory = host.setting<std::optional<std::string>>("model.data");
+    if (!directory) {
+      directory = host.setting<std::optional<std::string>>("model.data");
+      flag = "--model.data";
+    }
   } catch (const std::runtime_error&) {
     directory.reset();  // the model has no such option
   }
-  if (!directory) throw UsageError("name the folder that holds the data with --tensors.dir DIR");
+  if (!directory) throw UsageError("name the folder that holds the data with " + flag + " DIR");
   if (!fs::is_directory(*directory)) {
-    throw UsageError(*directory + " is not a folder: point --tensors.dir at the one that holds " +
+    throw UsageError(*directory + " is not a folder: point " + flag + " at the one that holds " +
                      "train.safetensors or train/NAME.npy");
   }
   return *directory;
