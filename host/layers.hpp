@@ -46,7 +46,8 @@ struct Layer {
 
 // Whether a reference to a plugin is a path rather than a name.
 inline bool is_path(std::string_view text) {
-  return text.find('/') != std::string_view::npos || text.ends_with(".so");
+  return text.find('/') != std::string_view::npos || text.ends_with(".so") ||
+         text.ends_with(".pt2");
 }
 
 // "optim.lr" for "optim.critic.lr" in the scope "optim.critic"; otherwise the full name.

@@ -15,11 +15,11 @@ dll::shared_library open(const PluginFile& file) {
   // Threads, exit handlers and tensors' deleters may point into a plugin until the process ends.
   const auto never_unload = static_cast<dll::load_mode::type>(RTLD_NODELETE);
   std::error_code error;
-  dll::shared_library library(file.path, error,
+  dll::shared_library library(file.library(), error,
                               dll::load_mode::rtld_now | dll::load_mode::rtld_local | never_unload);
   if (error) {
     const char* cause = ::dlerror();
-    throw UsageError("cannot load " + file.path.string() + ": " +
+    throw UsageError("cannot load " + file.library().string() + ": " +
                      (cause == nullptr ? error.message() : cause) +
                      "; `ldd -r` on that file shows what it lacks");
   }
@@ -35,7 +35,7 @@ void check_loaded_libtorch(const dll::shared_library& library, const PluginFile&
   const auto part = [&](int shift) { return std::to_string((version >> shift) & 0xff); };
   const std::string loaded = join({part(56), part(48), part(40)}, ".");
   if (loaded != stamp) {
-    throw UsageError(file.path.string() + " was built with LibTorch " + stamp +
+    throw UsageError(file.library().string() + " was built with LibTorch " + stamp +
                      ", but the loader found LibTorch " + loaded +
                      "; check LD_LIBRARY_PATH, or rebuild dshost with that release");
   }
@@ -47,7 +47,7 @@ void* load_symbol(const PluginFile& file, const char* symbol) {
   const dll::shared_library library = open(file);
   check_loaded_libtorch(library, file);
   if (!library.has(symbol)) {
-    throw UsageError(file.path.string() + " has a manifest but does not export " + symbol +
+    throw UsageError(file.library().string() + " has a manifest but does not export " + symbol +
                      "; see DSH_ENTRY");
   }
   return reinterpret_cast<void*>(&library.get<void()>(symbol));
@@ -59,7 +59,7 @@ const dsh_plugin& load_plugin(const PluginFile& file) {
   const bool is_complete = table != nullptr && DSH_HAS(dsh_plugin, table, create) &&
                            DSH_HAS(dsh_plugin, table, get_interface);
   if (!is_complete) {
-    throw UsageError(file.path.string() +
+    throw UsageError(file.library().string() +
                      " has an incomplete dsh_plugin; set size, create and get_interface");
   }
   return *table;

@@ -3,6 +3,7 @@
 #include <sstream>
 
 #include "host/error.hpp"
+#include "host/exported_model.hpp"
 
 namespace dshost::host {
 namespace {
@@ -112,6 +113,10 @@ Registry Registry::scan(const fs::path& core, const std::vector<fs::path>& folde
 }
 
 PluginRef Registry::find(const std::string& reference) const {
+  if (is_exported_model(reference)) {
+    return std::make_shared<const PluginFile>(
+        inspect_exported_model(absolute_path(reference), find("exported")));
+  }
   if (is_path(reference)) {
     return std::make_shared<const PluginFile>(inspect(absolute_path(reference), &core_->manifest));
   }

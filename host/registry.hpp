@@ -3,6 +3,7 @@
 
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -10,11 +11,24 @@
 
 namespace dshost::host {
 
+// What a .pt2 file adds to the manifest of the plugin that runs it.
+struct ExportedModel {
+  std::filesystem::path runner;
+  std::string id;  // a hash of its contents
+  std::string device;
+  Names precisions;
+};
+
 struct PluginFile {
   std::filesystem::path path;  // absolute
   // If it cannot be used, why, as a sentence. The manifest then holds only the file's name.
   std::string problem;
   Manifest manifest;
+  std::optional<ExportedModel> exported;
+
+  const std::filesystem::path& library() const { return exported ? exported->runner : path; }
+  // The same wherever the file lies. A resume must find it unchanged.
+  std::string identity() const { return exported ? "exported " + exported->id : manifest.name; }
 };
 using PluginRef = std::shared_ptr<const PluginFile>;
 

@@ -3,6 +3,7 @@
 #include <cstdlib>
 
 #include "host/error.hpp"
+#include "host/exported_model.hpp"
 
 namespace dshost::host {
 namespace {
@@ -65,6 +66,10 @@ Selection::Selection(Layers& layers, const Registry& registry, const Machine& ma
   add_named(layers, registry);
   add_defaults(layers, registry);
   choose_accelerator(layers, registry, machine);
+  if (model_.file->exported) {
+    check_compiled_for(*model_.file, accelerator_.manifest().name,
+                       named_by(layers, registry, "", "precision").first);
+  }
   const Names& several = model_.manifest().optimizers;
   for (const std::string& name : several.empty() ? Names{""} : several) {
     const std::string suffix = name.empty() ? "" : "." + name;
@@ -178,6 +183,7 @@ void Selection::add_defaults(Layers& layers, const Registry& registry) {
 void Selection::choose_accelerator(const Layers& layers, const Registry& registry,
                                    const Machine& machine) {
   auto [given, level] = named_by(layers, registry, "", "accelerator");
+  if (given == "auto" && model_.file->exported) given = model_.file->exported->device;
   if (given == "auto") {
     const bool has_gpu = !is_excluded("cuda", 0) && machine.count_gpus() > 0;
     given = has_gpu && registry.find("cuda") ? "cuda" : "cpu";

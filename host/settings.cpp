@@ -149,7 +149,7 @@ void Settings::record_plugins(const Selection& selection, const Names& plugin_di
   settings_["model"].option.name = "model";
   set("model", selection.model().reference);
   set("accelerator", selection.accelerator().reference);
-  deciding_plugins_["model"] = selection.model().manifest().name;
+  deciding_plugins_["model"] = selection.model().file->identity();
   const Choice* data = selection.find(Kind::kData);
   deciding_plugins_["data"] = data == nullptr ? Value() : Value(data->manifest().name);
   for (const Choice& updater : selection.updaters()) {

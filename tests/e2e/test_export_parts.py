@@ -1,0 +1,231 @@
+"""The parts of an export that need no compiler: schedules, data, the check, and dshost-convert."""
+
+import argparse
+import os
+
+import lightning
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from torch import nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.optim import lr_scheduler
+from torch.utils import data
+
+from dshost.convert.state_dicts import ConversionError, convert
+from dshost.export import Refusal, graphs
+from dshost.export.batch import Layout
+from dshost.export.compiler import Compiled
+from dshost.export.datasets import write_data
+from dshost.export.lightning_module import lightning_source
+from dshost.export.optimizers import plan_optimization
+from dshost.export.plain_module import plain_steps
+from dshost.export.program import Program
+from dshost.export.source import Scheduler, Source
+from dshost.export.weights import weights_of
+from export_models import points
+from harness import fit
+
+
+@pytest.mark.parametrize(
+    ("name", "make"),
+    [
+        ("step", lambda x: lr_scheduler.StepLR(x, 3, 0.5)),
+        ("step", lambda x: lr_scheduler.ExponentialLR(x, 0.9)),
+        ("cosine", lambda x: lr_scheduler.CosineAnnealingLR(x, 12)),
+        ("cosine", lambda x: transformers.get_cosine_schedule_with_warmup(x, 3, 12)),
+        ("constant", lambda x: transformers.get_constant_schedule_with_warmup(x, 3)),
+    ],
+)
+def test_a_common_scheduler_becomes_a_named_schedule_with_the_same_rates(tmp_path, name, make):
+    model = nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.9, nesterov=True)
+    scheduler = make(optimizer)
+    source = Source(model, {}, {}, optimizer, Scheduler(scheduler, "step"))
+    settings = plan_optimization(source, weights_of(model), {"max-steps": 12}).settings
+    assert settings["sched.name"] == name
+
+    expected = []
+    for _ in range(12):
+        expected += scheduler.get_last_lr()
+        optimizer.step()
+        scheduler.step()
+    flags = [f"--{key}={str(value).lower()}" for key, value in settings.items()]
+    run = fit(tmp_path, *flags, "--max-steps", 12, "--log-every", 1, "toy")
+    assert run.series("lr") == pytest.approx(expected)
+
+
+def test_a_scheduler_that_asks_the_trainer_is_recorded_and_left_as_it_was():
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(1, 1)
+
+        def training_step(self, batch):
+            return self.layer(batch).sum()
+
+        def configure_optimizers(self):
+            optimizer = torch.optim.SGD(self.parameters(), 0.5)
+            scheduler = lr_scheduler.LambdaLR(optimizer, lambda n: 1 - n / self.trainer.max_epochs)
+            return {"optimizer": optimizer, "lr_scheduler": scheduler}
+
+    settings = {"max-epochs": 4}
+    source = lightning_source(Module(), None, {}, settings, ())
+    plan = plan_optimization(source, weights_of(source.model), settings)
+    assert plan.settings["sched.interval"] == "epoch"
+    assert plan.tables[0][:4] == (1, 0.75, 0.5, 0.25)
+    assert source.optimizer.param_groups[0]["lr"] == 0.5
+    assert source.scheduler.instance.last_epoch == 0
+
+
+def test_a_plateau_keeps_its_options_and_its_metric(tmp_path):
+    model = nn.Linear(1, 1)
+    optimizer = torch.optim.Adam(model.parameters())
+    plateau = lr_scheduler.ReduceLROnPlateau(optimizer, "max", 0.5, 2, min_lr=1e-5)
+    source = Source(model, {}, {}, optimizer, Scheduler(plateau, "epoch", "val/accuracy"))
+    settings = plan_optimization(source, weights_of(model), {}).settings
+    config = fit(tmp_path, *(f"--{key}={x}" for key, x in settings.items()), "toy").config
+    expected = {"name": "plateau", "monitor": "val/accuracy", "mode": "max", "factor": 0.5}
+    expected |= {"patience": 2, "min-lr": 1e-5}
+    assert {key: config[f"sched.{key}"] for key in expected} == expected
+
+
+def test_a_shuffled_loader_is_written_whole_and_in_the_datas_order(tmp_path):
+    samples = points(19, 0)
+    write_data({"train": data.DataLoader(samples, 8, shuffle=True, drop_last=True)}, tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["train.safetensors"]
+    written = load_file(tmp_path / "train.safetensors")
+    torch.testing.assert_close(written, dict(zip("01", samples.tensors, strict=True)))
+
+
+def pairs(side):
+    def collate(samples):
+        sources, targets = zip(*samples, strict=True)
+        return {
+            "source": pad_sequence(sources, True, 0, side),
+            "target": pad_sequence(targets, True, -100, side),
+        }
+
+    return data.DataLoader(
+        [(torch.ones(n), torch.ones(7 - n)) for n in (1, 2, 4, 5)], 2, collate_fn=collate
+    )
+
+
+def test_each_sequence_is_written_with_its_own_lengths_and_padding(tmp_path):
+    loader = pairs("right")
+    write_data({"val": loader}, tmp_path)
+    written = load_file(tmp_path / "val.safetensors")
+    assert written.pop("source.lengths").tolist() == [1, 2, 4, 5]
+    assert written.pop("target.lengths").tolist() == [6, 5, 3, 2]
+    assert written.pop("lengths").tolist() == [6, 5, 4, 5]
+    torch.testing.assert_close(written, loader.collate_fn(loader.dataset))
+
+
+def test_padding_on_the_left_is_refused(tmp_path):
+    with pytest.raises(Refusal, match="Pad on the right"):
+        write_data({"train": pairs("left")}, tmp_path)
+
+
+def test_a_tensors_own_lengths_cut_it_and_must_fit_it(tmp_path):
+    x, y = torch.randn(8, 8, generator=torch.Generator().manual_seed(0)), torch.arange(8) % 4
+
+    def train(name, status=0, **tensors):
+        (tmp_path / name).mkdir()
+        save_file({"y": y, **tensors}, tmp_path / name / "train.safetensors")
+        plugin = ("--plugin", "tensors", "--tensors.dir", tmp_path / name)
+        return fit(tmp_path / name, *plugin, "toy", status=status)
+
+    lengths = {"x.lengths": torch.full((8,), 8)}
+    assert (
+        train("padded", x=x.repeat(1, 2), **lengths).weights_hash == train("cut", x=x).weights_hash
+    )
+    assert "too narrow for sample 0" in train("narrow", 1, x=x[:, :5].clone(), **lengths).stderr
+
+
+def build_with(monkeypatch, loss, spoil=lambda outputs: outputs):
+    """Builds with the traced graph itself in the compiled one's place."""
+
+    class Interpreted(Compiled):
+        def load(self, device):
+            return lambda inputs: spoil(list(self.library(*inputs)))
+
+    monkeypatch.setattr(graphs, "compile_graph", lambda graph, *_: Interpreted(graph, []))
+    model = nn.Linear(6, 3)
+    layout = Layout.of([points(8, 0).tensors], None, "cpu")
+    step = plain_steps(model, loss, None)["train"]
+    program = Program(model, weights_of(model), step, layout, "train", "fp32", "cpu", None)
+    return graphs.build(program, graphs.rehearse(program), ["train"], None)
+
+
+def square(model, batch):
+    return model(batch[0]).square().mean()
+
+
+@pytest.mark.parametrize(
+    ("position", "message"), [(0, "'loss' is off by"), (-1, "the gradient of 'bias' is off by")]
+)
+def test_a_graph_that_is_off_by_a_twentieth_is_not_written(monkeypatch, position, message):
+    def spoil(outputs):
+        outputs[position] = outputs[position] * 1.05
+        return outputs
+
+    with pytest.raises(Refusal, match=message):
+        build_with(monkeypatch, square, spoil)
+
+
+def test_a_branch_on_one_batch_size_is_found_by_trying_that_size(monkeypatch):
+    def loss(model, batch):
+        return square(model, batch) * (2 if batch[0].shape[0] == 13 else 1)
+
+    with pytest.raises(Refusal, match="differs from PyTorch for a batch of 13") as caught:
+        build_with(monkeypatch, loss)
+    assert caught.value.line.number == loss.__code__.co_firstlineno + 1
+
+
+def test_a_branch_on_a_batch_of_one_gets_a_graph_of_its_own(monkeypatch):
+    built = build_with(monkeypatch, lambda m, b: square(m, b) * (2 if len(b[0]) == 1 else 1))
+    assert [graph.ranges["batch"][0] for graph in built] == [2, 1]
+
+
+class MakesAFolder:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+class Hyperparameter:
+    def __init__(self):
+        self.width = 3
+
+
+def test_convert_takes_tied_weights_and_skips_the_objects_beside_them(tmp_path):
+    shared = torch.ones(2, 3).t()
+    weights = {"net._orig_mod.a": shared, "net.b": shared, "teacher.a": shared}
+    options = argparse.Namespace(size=Hyperparameter())
+    torch.save({"state_dict": weights, "hyper_parameters": options}, tmp_path / "a.ckpt")
+    assert convert(tmp_path / "a.ckpt", tmp_path / "a.safetensors", prefix="net.") == ["teacher.a"]
+    torch.testing.assert_close(load_file(tmp_path / "a.safetensors"), {"a": shared, "b": shared})
+
+
+def test_convert_runs_no_code(tmp_path):
+    torch.save({"a": torch.ones(1), "b": MakesAFolder(tmp_path / "made")}, tmp_path / "a.pt")
+    with pytest.raises(ConversionError, match="without running code"):
+        convert(tmp_path / "a.pt", tmp_path / "a.safetensors")
+    assert [path.name for path in tmp_path.iterdir()] == ["a.pt"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ({"student": {"a": torch.ones(1)}, "ema": {"a": torch.ones(1)}}, "--key: student, ema"),
+        (nn.Linear(1, 1), "state_dict()"),
+    ],
+)
+def test_convert_says_what_to_do_if_the_weights_are_not_plain_to_see(tmp_path, content, message):
+    torch.save(content, tmp_path / "a.pt")
+    with pytest.raises(ConversionError) as caught:
+        convert(tmp_path / "a.pt", tmp_path / "a.safetensors")
+    assert message in str(caught.value)
