@@ -178,6 +178,45 @@ TEST_P(Products, ReplacingReachesForwardAndBackwardAndEndsWithItsHandle) {
   EXPECT_TRUE(at::linear(input, weight, bias).equal(by_libtorch));
 }
 
+// The output, then the gradients of those of input, weight and bias whose bit is in `trained`. With
+// a `penalty`, the loss includes the input's gradient, so backward is differentiated in its turn.
+std::vector<at::Tensor> through_linear(at::IntArrayRef shape, unsigned trained, bool has_bias,
+                                       bool penalty = false) {
+  at::manual_seed(4);
+  std::vector<at::Tensor> parts{whole(shape), whole({9, shape.back()}), whole({9})};
+  for (size_t i = 0; i < parts.size(); ++i) parts[i].requires_grad_((trained >> i & 1U) != 0);
+  const at::Tensor output = at::linear(parts[0], parts[1], has_bias ? parts[2] : at::Tensor());
+  std::vector<at::Tensor> results{output.relu_()};
+  // Whatever backward does not need may change in the meantime.
+  if (!parts[1].requires_grad()) parts[0].detach().zero_();
+  if (!parts[0].requires_grad()) parts[1].detach().zero_();
+  if (output.requires_grad()) output.backward(whole(output.sizes(), true), penalty, penalty);
+  if (penalty) parts[0].grad().square().sum().backward();
+  for (const at::Tensor& part : parts) {
+    if (part.grad().defined()) results.push_back(part.grad());
+  }
+  return results;
+}
+
+TEST_P(Products, LinearHasLibTorchsGradientsWhateverIsTrained) {
+  const auto every_case = [] {
+    std::vector<at::Tensor> all = through_linear({6, 20}, 7, true, /*penalty=*/true);
+    for (const std::vector<int64_t>& shape :
+         {std::vector<int64_t>{6, 20}, {2, 3, 4, 20}, {1, 20}, {0, 20}, {6, 1}}) {
+      for (unsigned bits = 0; bits < 16; ++bits) {
+        std::ranges::copy(through_linear(shape, bits, bits >= 8), std::back_inserter(all));
+      }
+    }
+    return all;
+  };
+  const std::vector<at::Tensor> ours = every_case();
+  replacement.reset();
+  const std::vector<at::Tensor> theirs = every_case();
+  ASSERT_EQ(ours.size(), theirs.size());
+  EXPECT_NE(ours[1].numel(), 0);
+  for (size_t i = 0; i < ours.size(); ++i) EXPECT_TRUE(ours[i].equal(theirs[i])) << i;
+}
+
 class OwnProducts : public Replaced {};
 
 TEST_P(OwnProducts, RoundAlikeOnAnyThreads) {

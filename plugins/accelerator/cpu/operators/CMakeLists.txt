@@ -6,5 +6,5 @@ target_link_libraries(dshost_onednn PRIVATE ${CMAKE_DL_LIBS})
 # at::parallel_for is a template, which runs on one thread unless its caller has OpenMP.
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 add_library(dshost_operators STATIC
-  attention.cpp elementwise.cpp layers.cpp operators.cpp products.cpp)
+  attention.cpp elementwise.cpp layers.cpp linear.cpp operators.cpp products.cpp)
 target_link_libraries(dshost_operators PUBLIC LibTorch::cpu PRIVATE dshost_onednn OpenMP::OpenMP_CXX)

@@ -10,9 +10,13 @@
 namespace cpu {
 
 void replace_products(torch::Library& library, Choice choice);
+void replace_linear(torch::Library& autograd_library, Choice choice);
 void replace_attention(torch::Library& library, const Kernels& kernels);
 void replace_elementwise(torch::Library& library, const Kernels& kernels);
 void replace_layers(torch::Library& library, const Kernels& kernels);
+
+// On all of this rank's threads. The operands' rows or columns must be consecutive and apart.
+void multiply(Choice choice, const Product& product);
 
 // Fewer elements are not worth waking a thread for.
 inline constexpr int64_t kGrain = 16384;

@@ -9,6 +9,12 @@ struct SilentWarnings : c10::WarningHandler {
   void process(const c10::Warning& /*warning*/) override {}
 };
 
+struct Libraries {
+  torch::Library kernels{torch::Library::IMPL, "aten", c10::DispatchKey::CPU, __FILE__, __LINE__};
+  torch::Library autograd{torch::Library::IMPL, "aten", c10::DispatchKey::AutogradCPU, __FILE__,
+                          __LINE__};
+};
+
 }  // namespace
 
 float* scratch(int64_t floats) {
@@ -25,15 +31,17 @@ std::shared_ptr<void> replace_operators(Choice choice) {
   // LibTorch warns when a kernel is replaced, which is the very purpose here.
   SilentWarnings silence;
   const c10::WarningUtils::WarningHandlerGuard guard(&silence);
-  auto library = std::make_shared<torch::Library>(torch::Library::IMPL, "aten",
-                                                  c10::DispatchKey::CPU, __FILE__, __LINE__);
-  if (choice.matmul != Matmul::kLibTorch) replace_products(*library, choice);
-  if (choice.kernels != nullptr) {
-    replace_attention(*library, *choice.kernels);
-    replace_elementwise(*library, *choice.kernels);
-    replace_layers(*library, *choice.kernels);
+  const auto libraries = std::make_shared<Libraries>();
+  if (choice.matmul != Matmul::kLibTorch) {
+    replace_products(libraries->kernels, choice);
+    replace_linear(libraries->autograd, choice);
   }
-  return library;
+  if (choice.kernels != nullptr) {
+    replace_attention(libraries->kernels, *choice.kernels);
+    replace_elementwise(libraries->kernels, *choice.kernels);
+    replace_layers(libraries->kernels, *choice.kernels);
+  }
+  return libraries;
 }
 
 }  // namespace cpu

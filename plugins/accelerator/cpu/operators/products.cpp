@@ -123,7 +123,7 @@ class Products {
     }
 
     if (left.dim() == 2) {
-      multiply(product);
+      multiply(choice_, product);
     } else {
       multiply_each(product, left.size(0), wide_left.stride(0), wide_right.stride(0));
     }
@@ -144,14 +144,6 @@ class Products {
     return shape;
   }
 
-  void multiply(const Product& product) const {
-    if (choice_.matmul == Matmul::kOwn) {
-      multiply_on_threads(*choice_.kernels, product);
-    } else {
-      multiply_by_onednn(product);
-    }
-  }
-
   void multiply_each(const Product& first, int64_t count, int64_t left_stride,
                      int64_t right_stride) const {
     // With fewer products than threads, the threads share each.
@@ -162,7 +154,7 @@ class Products {
         product.left.data += i * left_stride;
         product.right.data += i * right_stride;
         product.result.data += i * product.rows * product.columns;
-        multiply(product);
+        multiply(choice_, product);
       }
     });
   }
@@ -171,6 +163,14 @@ class Products {
 };
 
 }  // namespace
+
+void multiply(Choice choice, const Product& product) {
+  if (choice.matmul == Matmul::kOwn) {
+    multiply_on_threads(*choice.kernels, product);
+  } else {
+    multiply_by_onednn(product);
+  }
+}
 
 void replace_products(torch::Library& library, Choice choice) {
   const Products products(choice);
