@@ -28,13 +28,13 @@ enum { DSH_ARRAY_F32 = 0, DSH_ARRAY_F64 = 1, DSH_ARRAY_U8 = 2 };
 /* A tensor of any real type on any device, or else row-major numbers in CPU memory. */
 typedef struct dsh_array {
   uint32_t size;
-  int32_t type; /* DSH_ARRAY_* */
+  dsh_tensor* tensor; /* if it is set, the other fields are ignored */
+  int32_t type;       /* DSH_ARRAY_* */
   const void* data;
   uint64_t dimensions;
   const int64_t* shape;
-  dsh_tensor* tensor; /* if it is set, the other fields are ignored */
 } dsh_array;
-#define DSH_ARRAY_SIZE DSH_SIZE_TO(dsh_array, tensor)
+#define DSH_ARRAY_SIZE DSH_SIZE_TO(dsh_array, shape)
 
 /* All are [main], and none is collective. `from` is DSH_MEDIA_RANK_0 or DSH_MEDIA_EVERY_RANK. A
  * name is any text of 1 to 1024 bytes, and gets no prefix.

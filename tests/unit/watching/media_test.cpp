@@ -52,7 +52,7 @@ TEST(MediaHistogram, EqualValuesShareOneBucketAndNonFiniteOnesHaveNone) {
   const Histogram equal = histogram_of({3, NAN, 3});
   EXPECT_THAT(equal.edges, ElementsAre(3, 3));
   EXPECT_THAT(equal.counts, ElementsAre(2));
-  const Histogram none = histogram_of({NAN, -INFINITY});
+  const Histogram none = histogram_of({NAN, -HUGE_VAL});
   EXPECT_THAT(none.edges, IsEmpty());
   EXPECT_EQ(none.non_finite, 2);
   EXPECT_THAT(histogram_of({}).counts, IsEmpty());

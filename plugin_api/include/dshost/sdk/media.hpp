@@ -52,11 +52,11 @@ class Array {
 
   [[nodiscard]] dsh_array table() const {
     return {.size = DSH_ARRAY_SIZE,
+            .tensor = tensor_,
             .type = type_,
             .data = data_,
             .dimensions = shape_.size(),
-            .shape = shape_.data(),
-            .tensor = tensor_};
+            .shape = shape_.data()};
   }
 
  private:
