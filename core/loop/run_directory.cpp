@@ -3,12 +3,10 @@
 #include <array>
 #include <fstream>
 #include <random>
-#include <ranges>
 #include <sstream>
 
 #include "core/job.hpp"
 #include "core/store/durable_file.hpp"
-#include "core/store/layout.hpp"
 
 namespace dshost {
 namespace {
@@ -83,17 +81,7 @@ std::optional<store::Checkpoint> RunDirectory::find_checkpoint() const {
 }
 
 std::optional<store::Checkpoint> RunDirectory::newest_checkpoint() const {
-  const auto by_step = store::find_steps(path_ / kCheckpoints);
-  for (const auto& [step, path] : std::views::reverse(by_step)) {
-    try {
-      store::Checkpoint checkpoint(path);
-      checkpoint.verify();
-      return checkpoint;
-    } catch (const std::runtime_error& damage) {
-      context_->host.warn(std::string("passing over a checkpoint: ") + damage.what());
-    }
-  }
-  return std::nullopt;
+  return store_.newest([&](const std::string& text) { context_->host.warn(text); });
 }
 
 bool RunDirectory::resumes_by_name() const {

@@ -36,6 +36,25 @@ std::optional<Checkpoint> open_if_sound(int64_t step, const fs::path& path) {
   }
 }
 
+// One of a newer format is thrown: to pass over it would silently go back to older weights.
+std::optional<Checkpoint> newest_sound(const std::map<int64_t, fs::path>& steps, bool to_resume,
+                                       const Warn& warn) {
+  for (auto newest = steps.rbegin(); newest != steps.rend(); ++newest) {
+    const auto& [step, path] = *newest;
+    try {
+      Checkpoint checkpoint = open_step(step, path);
+      if (to_resume && !checkpoint.can_resume()) continue;
+      checkpoint.verify();
+      return checkpoint;
+    } catch (const NewerFormatError&) {
+      throw;
+    } catch (const std::runtime_error& error) {
+      warn("passing over " + step_name(step) + ": " + error.what());
+    }
+  }
+  return std::nullopt;
+}
+
 FileReceipt write_attachment(const fs::path& staging, const std::string& name,
                              std::string_view contents) {
   if (!stays_inside(name)) {
@@ -106,24 +125,18 @@ void CheckpointStore::recover() const {
   repair_last();
 }
 
+std::optional<Checkpoint> CheckpointStore::newest(const Warn& warn) const {
+  return newest_sound(find_steps(directory_), /*to_resume=*/false, warn);
+}
+
 std::optional<Checkpoint> CheckpointStore::newest_resumable(const Warn& warn) const {
-  auto steps = find_steps(directory_);
-  if (steps.empty()) return std::nullopt;
+  const auto steps = find_steps(directory_);
   size_t damaged = 0;
-  for (; !steps.empty(); steps.erase(std::prev(steps.end()))) {
-    const auto& [step, path] = *steps.rbegin();
-    try {
-      Checkpoint checkpoint = open_step(step, path);
-      if (!checkpoint.can_resume()) continue;
-      checkpoint.verify();
-      return checkpoint;
-    } catch (const NewerFormatError&) {
-      throw;
-    } catch (const std::runtime_error& error) {
-      ++damaged;
-      warn("passing over " + step_name(step) + ": " + error.what());
-    }
-  }
+  auto checkpoint = newest_sound(steps, /*to_resume=*/true, [&](const std::string& text) {
+    ++damaged;
+    warn(text);
+  });
+  if (checkpoint || steps.empty()) return checkpoint;
   throw std::runtime_error("no checkpoint in " + directory_.string() + " can resume the run: " +
                            (damaged == 0
                                 ? "they hold only weights. Start from those with --init-from"

@@ -36,6 +36,8 @@ class CheckpointStore {
   // The newest checkpoint that verifies and can resume, with a warning for each damaged one that
   // it passes over. Nothing if there are none at all; throws if there are some and none will do.
   [[nodiscard]] std::optional<Checkpoint> newest_resumable(const Warn& warn) const;
+  // The same if weights are enough, but nothing if all are damaged.
+  [[nodiscard]] std::optional<Checkpoint> newest(const Warn& warn) const;
 
   // Those whose manifest is sound and that this run made, in order of step.
   [[nodiscard]] std::vector<Checkpoint> list(const std::string& run_id) const;

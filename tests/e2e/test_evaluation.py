@@ -147,3 +147,14 @@ def test_the_newest_checkpoint_is_evaluated_even_if_it_holds_only_weights(tmp_pa
     fit(tmp_path, *job, "--probe.action=throw", "--probe.step=42", status=1)
     assert evaluate("test", tmp_path, "--limit-test-batches=2").summary["step"] == 40
     assert Run(tmp_path / "test").summary["samples"] == 16
+
+
+def test_a_checkpoint_of_a_newer_format_is_refused_and_a_damaged_one_passed_over(tmp_path):
+    fit(tmp_path, "toy", "--plugin=ckpt", "--ckpt.every=2", "--stop-at-step=4", status=75)
+    manifest = tmp_path / "checkpoints/step-00000004/manifest.json"
+    manifest.write_text('{"format": 2}')
+    assert "in format 2" in evaluate("validate", tmp_path, status=1).stderr
+    manifest.write_text("{")
+    run = evaluate("validate", tmp_path)
+    assert "passing over step-00000004" in run.stderr
+    assert run.summary["step"] == 2
