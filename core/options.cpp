@@ -48,6 +48,9 @@ DSH_MANIFEST({
      "help": "Save memory by running each unit again during backward"},
     {"name": "non-finite", "type": "choice", "choices": ["fail", "skip"], "default": "fail",
      "alters-result": false, "help": "What to do when a loss or gradient is NaN or infinite"},
+    {"name": "check-steps", "type": "choice", "choices": ["auto", "now", "late"], "default": "auto",
+     "alters-result": false,
+     "help": "Read a step's loss and norm now, or during the next step; auto is late on a GPU"},
 
     {"name": "optim.name", "type": "string", "default": "adamw", "help": "An optimizer plugin"},
     {"name": "optim.lr", "type": "float", "default": 0.001, "min": 0, "help": "The learning rate"},

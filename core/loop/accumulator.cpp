@@ -42,14 +42,14 @@ Accumulator::Accumulator(Context& context, const Network& network)
       model_(context, network),
       zero_seed_(at::zeros({}, context.device())) {}
 
-Accumulator::Sums Accumulator::run(int32_t pass, const std::vector<Batch>& batches, double factor,
-                                   Meters& meters) {
+Accumulator::Sums Accumulator::run(const Order& order, const std::vector<Batch>& batches) {
+  const int32_t pass = order.pass;
   train_only(pass);
-  if (factor != factor_) seed_ = zero_seed_.new_full({}, factor);
-  factor_ = factor;
+  if (order.factor != order_.factor) seed_ = zero_seed_.new_full({}, order.factor);
+  order_ = order;
 
   Sums sums;
-  ModelCall call{.pass = pass, .meters = &meters};
+  ModelCall call{.pass = pass, .meters = order.meters, .reads_late = order.reads_late};
   for (const Batch& batch : batches) {
     const bool last = &batch == &batches.back();
     if (!batch.filler) {
@@ -58,6 +58,8 @@ Accumulator::Sums Accumulator::run(int32_t pass, const std::vector<Batch>& batch
       sums.weight.add(result.weight);
     } else if (network_->needs_fillers()) {
       run_filler(batch, pass, last);
+    } else if (last) {
+      end_forward_passes();
     }
     context_->events.emit({.type = DSH_EVENT_AFTER_BACKWARD, .pass = pass});
   }
@@ -71,26 +73,37 @@ void Accumulator::train_only(int32_t pass) const {
   }
 }
 
+// This comes at the same place among every rank's collectives: before the last backward pass, which
+// starts them whenever its gradients happen to be ready.
+void Accumulator::end_forward_passes() const {
+  if (order_.row != nullptr) order_.row->start(*order_.meters);
+}
+
+at::Tensor Accumulator::seed_for(const Amount& weight) const {
+  return weight.pending().defined() ? seed_.mul(at::Tensor(weight.pending()).ne(0)) : seed_;
+}
+
 BatchResult Accumulator::run_batch(const Batch& batch, ModelCall& call, bool last) {
-  bool has_earlier_terms = false;
-  call.backward = [&](const at::Tensor& term) {
-    backward(call.pass, term, batch.filler ? zero_seed_ : seed_, /*last=*/false);
-    has_earlier_terms = true;
+  has_earlier_terms_ = false;
+  call.backward = [this, &batch](const at::Tensor& term) {
+    backward(order_.pass, term, batch.filler ? zero_seed_ : seed_, /*last=*/false);
+    has_earlier_terms_ = true;
     context_->events.enter(Activity::kForward);
   };
   context_->events.enter(Activity::kForward);
   BatchResult result = model_.run(batch, call);
+  if (last) end_forward_passes();
 
   const bool counts = !batch.filler && !result.weight.is_known_zero();
   const bool needed = counts || network_->needs_fillers();
-  if (needed && (result.last_term.requires_grad() || !has_earlier_terms)) {
+  if (needed && (result.last_term.requires_grad() || !has_earlier_terms_)) {
     // Samples without weight still shape other ranks' losses through shared statistics.
     std::optional<GradientFilter> without_nans;
     if (!counts && !batch.filler) {
       without_nans.emplace(*network_, call.pass,
                            [](const at::Tensor& gradient) { return gradient.nan_to_num(0, 0, 0); });
     }
-    backward(call.pass, result.last_term, counts ? seed_ : zero_seed_, last);
+    backward(call.pass, result.last_term, counts ? seed_for(result.weight) : zero_seed_, last);
   }
   return result;
 }

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "core/loop/model_call.hpp"
+#include "core/loop/row_exchange.hpp"
 
 namespace dshost {
 
@@ -14,13 +15,23 @@ class Accumulator {
     Amount weight;
   };
 
+  struct Order {
+    int32_t pass;
+    double factor;
+    Meters* meters;
+    bool reads_late;
+    RowExchange* row;  // to be started once the last forward pass is over, or null
+  };
+
   Accumulator(Context& context, const Network& network);
 
   // Leaves the gradient of `factor` times this rank's loss sum with the strategy.
-  Sums run(int32_t pass, const std::vector<Batch>& batches, double factor, Meters& meters);
+  Sums run(const Order& order, const std::vector<Batch>& batches);
 
  private:
   void train_only(int32_t pass) const;
+  void end_forward_passes() const;
+  [[nodiscard]] at::Tensor seed_for(const Amount& weight) const;
   BatchResult run_batch(const Batch& batch, ModelCall& call, bool last);
   void run_filler(const Batch& batch, int32_t pass, bool last);
   void backward(int32_t pass, const at::Tensor& term, const at::Tensor& seed, bool last);
@@ -28,7 +39,8 @@ class Accumulator {
   Context* context_;
   const Network* network_;
   ModelRunner model_;
-  double factor_ = 0;
+  Order order_{};
+  bool has_earlier_terms_ = false;  // of this batch's loss
   at::Tensor seed_;
   at::Tensor zero_seed_;
 };

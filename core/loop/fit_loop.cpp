@@ -30,6 +30,9 @@ Outcome FitLoop::run(bool resumed) {
     train_step();
     outcome = settle_boundary();
   }
+  if (steps_waited_for_ > 0) {
+    context_.host.debug(c10::str("waited for the device after ", steps_waited_for_, " steps"));
+  }
   context_.events.enter(Activity::kSaving);
   parts_.writer.wait();
   return outcome;
@@ -42,26 +45,46 @@ void FitLoop::train_step() {
 
   events.enter(Activity::kLoadingBatch);
   const StepBatches step = parts_.loader.load(state_.epoch, state_.cursor);
-  const bool updated = parts_.trainer.step(step);
+  bool updated = parts_.trainer.step(step, /*makes_row=*/(state_.step + 1) % log_every_ == 0);
   events.enter(Activity::kHandlingEvent);
 
   state_.cursor = step.next_cursor;
   state_.samples += step.samples;
   ++state_.epoch_step;
   state_.epoch_end_due = step.ends_epoch || (epoch_limit_ && state_.epoch_step >= *epoch_limit_);
-  state_.validation_due = updated && validate_every_ && state_.step % *validate_every_ == 0;
-  state_.row_due |= updated;
   unsaved_ = true;
   context_.publish_progress();
+
+  const uint32_t earlier_requests = context_.requests.agreed();
+  context_.requests.agree(std::exchange(state_.held_requests, 0));
+  events.emit({.type = DSH_EVENT_STEP_END, .flags = updated ? 0 : uint32_t{DSH_FLAG_SKIPPED}});
+  parts_.writer.poll();
+  if (!parts_.trainer.is_settled() && is_anything_due()) updated = settle_step(earlier_requests);
   throughput_.count_step(step.samples, monotonic_ns());
 
-  events.emit({.type = DSH_EVENT_STEP_END, .flags = updated ? 0 : uint32_t{DSH_FLAG_SKIPPED}});
+  state_.validation_due = updated && validate_every_ && state_.step % *validate_every_ == 0;
   if (updated && state_.step % log_every_ == 0) record_training_row(0);
+}
+
+// All that a boundary can do rests on the last step's verdict. Every rank answers this alike.
+bool FitLoop::is_anything_due() const {
+  return state_.step % log_every_ == 0 ||
+         (validate_every_ && state_.step % *validate_every_ == 0) || state_.epoch_end_due ||
+         is_complete() || state_.step == stop_at_step_ ||
+         context_.requests.is_agreed(~Requests::kFinal);
+}
+
+// What was asked for in the belief that the step was an update waits for one that is.
+bool FitLoop::settle_step(uint32_t earlier_requests) {
+  ++steps_waited_for_;
+  const uint32_t later_requests = context_.requests.agreed() & ~earlier_requests;
+  if (parts_.trainer.settle()) return true;
+  state_.held_requests |= context_.requests.take(later_requests & ~Requests::kFinal);
+  return false;
 }
 
 // What is due is part of the state, so a boundary that a stop cuts short is settled after resuming.
 Outcome FitLoop::settle_boundary() {
-  parts_.writer.poll();
   bool settled = validate_if_due();
   if (settled) {
     end_epoch_if_due();
@@ -120,7 +143,7 @@ bool FitLoop::is_complete() const {
 
 void FitLoop::record_training_row(uint32_t flags) {
   if (!std::exchange(state_.row_due, false)) return;
-  Row row = context_.reduce(context_.training_meters);
+  Row row = parts_.trainer.take_row();
   row.insert(state_.step_values.begin(), state_.step_values.end());
   const double flops_per_weight = parts_.network.traits().flops_per_weight;
   if (flops_per_weight > 0) row["flops"] = flops_per_weight * state_.loss_weight;

@@ -36,6 +36,8 @@ class FitLoop {
  private:
   void plan();
   void train_step();
+  [[nodiscard]] bool is_anything_due() const;
+  bool settle_step(uint32_t earlier_requests);
   Outcome settle_boundary();
   bool validate_if_due();
   void end_epoch_if_due();
@@ -54,7 +56,8 @@ class FitLoop {
   int64_t log_every_;
   Throughput throughput_;
   std::optional<int64_t> resumable_step_;
-  bool unsaved_ = true;  // something has happened that the last checkpoint lacks
+  int64_t steps_waited_for_ = 0;  // of those that are checked late
+  bool unsaved_ = true;           // something has happened that the last checkpoint lacks
 };
 
 }  // namespace dshost

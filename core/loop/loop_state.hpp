@@ -30,6 +30,7 @@ struct LoopState {
   bool row_due = false;  // steps were made since the last row of training metrics
   int64_t validated_step = -1;
   uint32_t requests = 0;
+  uint32_t held_requests = 0;  // known to all ranks, and due after the next step
   bool stopped_early = false;
 
   double loss_scale = 1;

@@ -2,17 +2,20 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 #include <stdexcept>
 
 namespace dshost {
 
-Amount::Amount(const at::Tensor& one_element) {
-  if (one_element.is_cpu()) {
-    number_ = one_element.item<double>();
-  } else {
+Amount::Amount(const at::Tensor& one_element, bool as_on_a_device) {
+  if (as_on_a_device || !one_element.is_cpu()) {
     pending_ = one_element.detach().reshape({}).to(at::kDouble, false, /*copy=*/true);
+  } else if (one_element.scalar_type() == at::kFloat && one_element.has_storage()) {
+    number_ = *one_element.const_data_ptr<float>();
+  } else {
+    number_ = one_element.item<double>();
   }
 }
 
@@ -25,9 +28,12 @@ void Amount::add(const Amount& other) {
 
 Amount Amount::unless_weightless(const Amount& weight) const {
   if (weight.is_known_zero()) return {};
-  if (!weight.pending_.defined() || !pending_.defined()) return *this;
-  Amount masked = *this;
-  masked.pending_ = at::Tensor(pending_).masked_fill(at::Tensor(weight.pending_).eq(0), 0);
+  if (!weight.pending_.defined()) return *this;
+  const at::Tensor theirs(weight.pending_);
+  at::Tensor total = pending_.defined() ? at::Tensor(pending_) : theirs.new_zeros({});
+  if (number_ != 0) total = total.add(number_);
+  Amount masked;
+  masked.pending_ = total.masked_fill(theirs.eq(-weight.number_), 0);
   return masked;
 }
 
@@ -35,20 +41,35 @@ double Amount::read() const {
   return pending_.defined() ? number_ + at::Tensor(pending_).item<double>() : number_;
 }
 
-void Meters::add(const std::string& name, const Amount& sum, const Amount& weight) {
-  Meter& meter = meters_[name];
+void Meters::add(std::string_view name, const Amount& sum, const Amount& weight) {
+  auto found = meters_.find(name);
+  if (found == meters_.end()) found = meters_.try_emplace(std::string(name)).first;
+  Meter& meter = found->second;
   meter.sum.add(sum.unless_weightless(weight));
   meter.weight.add(weight);
+  meter.in_use = true;
 }
 
 void Meters::add(const Meters& other) {
-  for (const auto& [name, meter] : other.meters_) add(name, meter.sum, meter.weight);
+  for (const auto& [name, meter] : other.meters_) {
+    if (meter.in_use) add(name, meter.sum, meter.weight);
+  }
+}
+
+void Meters::clear() {
+  std::erase_if(meters_, [](const auto& entry) { return !entry.second.in_use; });
+  for (auto& [name, meter] : meters_) meter = {};
+}
+
+bool Meters::empty() const {
+  return std::ranges::none_of(meters_, [](const auto& entry) { return entry.second.in_use; });
 }
 
 // Each meter is its name, a zero, and two doubles.
 std::string Meters::to_bytes() const {
   std::string bytes;
   for (const auto& [name, meter] : meters_) {
+    if (!meter.in_use) continue;
     const std::array<double, 2> totals{meter.sum.read(), meter.weight.read()};
     bytes.append(name).push_back('\0');
     bytes.append(reinterpret_cast<const char*>(totals.data()), sizeof totals);

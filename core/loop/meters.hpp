@@ -3,6 +3,7 @@
 
 #include <ATen/core/TensorBase.h>
 
+#include <functional>
 #include <map>
 #include <string>
 #include <string_view>
@@ -19,7 +20,8 @@ namespace dshost {
 class Amount {
  public:
   Amount(double number = 0) : number_(number) {}
-  explicit Amount(const at::Tensor& one_element);
+  // A tensor on the CPU is read at once, unless it is to be treated `as_on_a_device`.
+  Amount(const at::Tensor& one_element, bool as_on_a_device);
 
   void add(const Amount& other);
   // Zero where `weight` is zero: a mean over nothing is NaN, and so is that times its count.
@@ -37,9 +39,10 @@ class Amount {
 
 class Meters {
  public:
-  void add(const std::string& name, const Amount& sum, const Amount& weight);
+  void add(std::string_view name, const Amount& sum, const Amount& weight);
   void add(const Meters& other);
-  void clear() { meters_.clear(); }
+  void clear();
+  [[nodiscard]] bool empty() const;
 
   [[nodiscard]] std::string to_bytes() const;
   void add_bytes(std::string_view bytes);
@@ -51,9 +54,10 @@ class Meters {
   struct Meter {
     Amount sum;
     Amount weight;
+    bool in_use = false;  // clearing keeps the entry, since the next step will want it again
   };
 
-  std::map<std::string, Meter> meters_;
+  std::map<std::string, Meter, std::less<>> meters_;
 };
 
 }  // namespace dshost

@@ -18,18 +18,15 @@ at::Tensor one_number(dsh_tensor* handle, std::string_view what) {
   return tensor;
 }
 
-Amount amount_of(dsh_number number, std::string_view what) {
-  return number.tensor != nullptr ? Amount(one_number(number.tensor, what)) : Amount(number.value);
-}
-
 }  // namespace
 
 ModelRunner::ModelRunner(const Context& context, const Network& network)
     : context_(&context),
       network_(&network),
       compute_type_(compute_type(context.settings.get<std::string>("precision"))),
-      recomputes_(context.settings.get<bool>("recompute")) {
-  if (recomputes_) Recomputation::install();
+      recomputes_(context.settings.get<bool>("recompute")),
+      drops_casts_(compute_type_ != at::kFloat && network.strategy()->enter_unit != nullptr) {
+  if (recomputes_ || drops_casts_) Recomputation::install();
 }
 
 BatchResult ModelRunner::run(const Batch& batch, const ModelCall& call) {
@@ -70,11 +67,16 @@ BatchResult ModelRunner::run(const Batch& batch, const ModelCall& call) {
   return std::exchange(result_, {});
 }
 
+Amount ModelRunner::amount_of(dsh_number number, std::string_view what) const {
+  if (number.tensor == nullptr) return number.value;
+  return {one_number(number.tensor, what), call_->reads_late};
+}
+
 at::Tensor ModelRunner::add_loss_term(dsh_tensor* sum) {
   at::Tensor term = one_number(sum, "the loss");
   if (term.dim() != 0) term = term.reshape({});
   if (term.scalar_type() != at::kFloat) term = term.to(at::kFloat);
-  result_.loss.add(Amount(term));
+  result_.loss.add(Amount(term, call_->reads_late));
   return term;
 }
 
@@ -94,10 +96,10 @@ void ModelRunner::backward(dsh_tensor* sum) {
   call_->backward(term);
 }
 
-void ModelRunner::add_metric(const char* name, dsh_number sum, dsh_number weight) const {
+void ModelRunner::add_metric(const char* name, dsh_number sum, dsh_number weight) {
   if (call_->meters == nullptr) return;
-  call_->meters->add(split_name(call_->split) + "/" + name, amount_of(sum, name),
-                     amount_of(weight, name));
+  metric_name_.assign(split_name(call_->split)).append("/").append(name);
+  call_->meters->add(metric_name_, amount_of(sum, name), amount_of(weight, name));
 }
 
 void ModelRunner::output_tensor(const char* name, dsh_tensor* rows) const {
@@ -120,6 +122,7 @@ void ModelRunner::enter_unit(int32_t unit, dsh_tensor** tensors, uint64_t count)
   const auto& strategy = network_->strategy();
   if (strategy->enter_unit != nullptr)
     strategy.call(&dsh_strategy::enter_unit, unit, tensors, count);
+  if (drops_casts_) weight_casts_.emplace();
 }
 
 void ModelRunner::recompute_unit(dsh_error* (*replay)(void*), void (*release)(void*),
@@ -141,6 +144,7 @@ void ModelRunner::leave_unit(int32_t unit, dsh_tensor** tensors, uint64_t count)
     throw std::logic_error("leave_unit must follow enter_unit of the same unit");
   }
   recomputation_.reset();
+  weight_casts_.reset();
   const auto& strategy = network_->strategy();
   if (strategy->leave_unit != nullptr)
     strategy.call(&dsh_strategy::leave_unit, unit, tensors, count);

@@ -6,6 +6,7 @@
 #include "core/loop/data_source.hpp"
 #include "core/loop/network.hpp"
 #include "core/loop/recomputation.hpp"
+#include "core/loop/weight_casts.hpp"
 
 namespace dshost {
 
@@ -26,6 +27,7 @@ struct ModelCall {
   Meters* meters = nullptr;                         // null to discard the metrics
   Outputs* outputs = nullptr;                       // null to discard the outputs
   std::function<void(const at::Tensor&)> backward;  // empty outside training
+  bool reads_late = false;  // numbers stay tensors, as on a GPU they always do
 };
 
 class ModelRunner {
@@ -37,10 +39,11 @@ class ModelRunner {
  private:
   using StepService = Service<dsh_step, ModelRunner>;
 
+  [[nodiscard]] Amount amount_of(dsh_number number, std::string_view what) const;
   at::Tensor add_loss_term(dsh_tensor* sum);
   void set_loss(dsh_tensor* sum, dsh_number weight);
   void backward(dsh_tensor* sum);
-  void add_metric(const char* name, dsh_number sum, dsh_number weight) const;
+  void add_metric(const char* name, dsh_number sum, dsh_number weight);
   void output_tensor(const char* name, dsh_tensor* rows) const;
   void output_texts(const char* name, const char* const* texts) const;
   void enter_unit(int32_t unit, dsh_tensor** tensors, uint64_t count);
@@ -51,12 +54,15 @@ class ModelRunner {
   const Network* network_;
   at::ScalarType compute_type_;
   bool recomputes_;
+  bool drops_casts_;
 
   const Batch* batch_ = nullptr;
   const ModelCall* call_ = nullptr;
   BatchResult result_;
   std::optional<int32_t> open_unit_;
   std::unique_ptr<Recomputation> recomputation_;
+  std::optional<WeightCasts> weight_casts_;
+  std::string metric_name_;  // kept for its memory
 };
 
 }  // namespace dshost

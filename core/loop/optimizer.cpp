@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <cmath>
 #include <dshost/sdk/tensor.hpp>
-#include <map>
-#include <tuple>
 
 #include "core/loop/tensors.hpp"
 
@@ -38,11 +36,14 @@ Optimizer::Optimizer(Context& context, const Network& network, size_t index)
                     [&] { return values.new_zeros(values.sizes()); });
     members_.push_back(std::move(member));
   }
+  for (Member& member : members_) by_hyperparameters_.push_back(&member);
+  std::ranges::stable_sort(by_hyperparameters_, {}, &Member::group);
 }
 
 void Optimizer::plan(int64_t steps, int64_t epochs) {
   const int64_t length = by_epoch_ ? epochs : steps;
-  int64_t& total = context_->state.schedules[schedule_scope_].total;
+  schedule_state_ = &context_->state.schedules[schedule_scope_];
+  int64_t& total = schedule_state_->total;
   if (total == 0) total = length;
   if (const auto given = context_->settings.find<int64_t>(schedule_scope_ + ".total")) {
     total = *given;
@@ -67,40 +68,51 @@ double Optimizer::rate_at(int64_t done, int64_t total) const {
   return rate;
 }
 
-double Optimizer::update() {
-  ScheduleState& schedule = context_->state.schedules.at(schedule_scope_);
-  const double rate = rate_at(by_epoch_ ? context_->state.epoch : schedule.updates, schedule.total);
-  std::map<std::tuple<double, bool, int64_t>, std::vector<const Member*>> groups;
-  for (Member& member : members_) {
-    if (member.weight->slice->gradient == nullptr) continue;
-    ++member.updates;
-    groups[{member.rate_scale, member.weight->is(DSH_WEIGHT_NO_DECAY), member.updates}].push_back(
-        &member);
+void Optimizer::update(const at::Tensor& skip) {
+  ScheduleState& schedule = *schedule_state_;
+  last_rate_ = rate_at(by_epoch_ ? context_->state.epoch : schedule.updates, schedule.total);
+  last_updated_.clear();
+  for (Member* member : by_hyperparameters_) {
+    if (member->weight->slice->gradient == nullptr) continue;
+    ++member->updates;
+    last_updated_.push_back(member);
   }
-  for (const auto& [key, members] : groups) update_alike(members, rate);
+  if (!std::ranges::is_sorted(last_updated_, {}, &Member::group)) {
+    std::ranges::stable_sort(last_updated_, {}, &Member::group);
+  }
+  for (auto first = last_updated_.begin(), end = first; first != last_updated_.end(); first = end) {
+    end =
+        std::ranges::upper_bound(first, last_updated_.end(), (*first)->group(), {}, &Member::group);
+    update_alike({first, end}, skip);
+  }
   ++schedule.updates;
-  return rate;
 }
 
-void Optimizer::update_alike(const std::vector<const Member*>& members, double rate) const {
+void Optimizer::take_back() {
+  for (Member* member : last_updated_) --member->updates;
+  --schedule_state_->updates;
+}
+
+void Optimizer::update_alike(std::span<Member* const> members, const at::Tensor& skip) {
   const size_t count = members.size();
-  std::vector<dsh_tensor*> handles((2 + slot_names_.size()) * count);
+  handles_.resize((2 + slot_names_.size()) * count);
   for (size_t i = 0; i < count; ++i) {
-    handles[i] = members[i]->weight->slice->values;
-    handles[count + i] = members[i]->weight->slice->gradient;
+    handles_[i] = members[i]->weight->slice->values;
+    handles_[count + i] = members[i]->weight->slice->gradient;
     for (size_t slot = 0; slot < slot_names_.size(); ++slot) {
-      handles[(2 + slot) * count + i] = lend(members[i]->slots[slot]);
+      handles_[(2 + slot) * count + i] = lend(members[i]->slots[slot]);
     }
   }
   const Member& first = *members.front();
   const dsh_update update{.size = DSH_UPDATE_SIZE,
                           .decay = first.weight->is(DSH_WEIGHT_NO_DECAY) ? 0 : 1,
                           .number = first.updates,
-                          .rate = rate * first.rate_scale,
+                          .rate = last_rate_ * first.rate_scale,
                           .count = count,
-                          .values = handles.data(),
-                          .gradients = handles.data() + count,
-                          .slots = handles.data() + 2 * count};
+                          .values = handles_.data(),
+                          .gradients = handles_.data() + count,
+                          .slots = handles_.data() + 2 * count,
+                          .skip = lend(skip)};
   rule_.call(&dsh_optimizer::update, &update);
 }
 

@@ -4,7 +4,9 @@
 #include <dshost/optimizer.h>
 #include <dshost/schedule.h>
 
+#include <span>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "core/loop/network.hpp"
@@ -22,8 +24,13 @@ class Optimizer {
   // Fixes the schedule's length, unless a checkpoint has. Zero stands for unknown.
   void plan(int64_t steps, int64_t epochs);
 
-  // Applies the gradients that the strategy holds, and returns the rate that it used.
-  double update();
+  // Applies the gradients that the strategy holds, unless `skip` is defined and 1.
+  void update(const at::Tensor& skip);
+  // The last update turned out to be skipped.
+  void take_back();
+  [[nodiscard]] double last_rate() const { return last_rate_; }
+
+  [[nodiscard]] bool obeys_skip() const { return rule_->obeys_skip != 0; }
 
   // Adds copies of the state that this rank must write.
   void save(std::vector<store::Piece>& pieces) const;
@@ -35,10 +42,15 @@ class Optimizer {
     double rate_scale;
     std::vector<at::Tensor> slots;
     int64_t updates = 0;  // fewer than the optimizer's, if some steps did not use the weight
+
+    // Members that agree in this are updated in one call.
+    [[nodiscard]] auto group() const {
+      return std::tuple(rate_scale, weight->is(DSH_WEIGHT_NO_DECAY), updates);
+    }
   };
 
   [[nodiscard]] double rate_at(int64_t done, int64_t total) const;
-  void update_alike(const std::vector<const Member*>& members, double rate) const;
+  void update_alike(std::span<Member* const> members, const at::Tensor& skip);
 
   Context* context_;
   const Objectives::Optimizer* identity_;
@@ -49,6 +61,11 @@ class Optimizer {
   bool by_epoch_;
   std::vector<std::string> slot_names_;
   std::vector<Member> members_;
+  ScheduleState* schedule_state_ = nullptr;  // from `plan` on
+  double last_rate_ = 0;
+  std::vector<Member*> by_hyperparameters_;
+  std::vector<Member*> last_updated_;
+  std::vector<dsh_tensor*> handles_;  // kept for its memory
 };
 
 }  // namespace dshost

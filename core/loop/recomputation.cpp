@@ -6,6 +6,7 @@
 
 #include "core/loop/autocast.hpp"
 #include "core/loop/generators.hpp"
+#include "core/loop/weight_casts.hpp"
 
 namespace dshost {
 namespace {
@@ -82,7 +83,8 @@ class RecomputingEngine : public torch::autograd::Engine {
  public:
   std::unique_ptr<SavedVariableHooks> get_default_saved_variable_hooks() override {
     if (remaking != nullptr) return std::make_unique<Remade>();
-    return dropping ? std::make_unique<Dropped>(dropping) : nullptr;
+    if (dropping) return std::make_unique<Dropped>(dropping);
+    return WeightCasts::hooks();
   }
 };
 

@@ -11,7 +11,7 @@ namespace dshost {
 
 class Recomputation {
  public:
-  // Must come before the first backward pass.
+  // Must come before the first backward pass. WeightCasts needs it too.
   static void install();
 
   // From here to the end of this object's life, tensors that autograd saves on this thread are

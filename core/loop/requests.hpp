@@ -19,6 +19,8 @@ class Requests {
   static constexpr uint32_t kWhole = 1U << 7U;
   static constexpr uint32_t kWholeFinal = 1U << 8U;
   static constexpr int kBits = 9;
+  // These wait for the end of the run. All others act at a boundary.
+  static constexpr uint32_t kFinal = DSH_REQUEST_SAVE_FINAL | kWholeFinal;
 
   void add(uint32_t requests, int32_t from) {
     uint32_t bits = requests & (DSH_REQUEST_WEIGHTS_ONLY - 1U);
@@ -36,7 +38,7 @@ class Requests {
   // This rank's requests that the others have not heard of.
   void propose(uint32_t bits) { proposed_ |= bits; }
   [[nodiscard]] uint32_t proposed() const { return proposed_; }
-  uint32_t take_proposed() { return proposed_.exchange(0); }
+  uint32_t take_proposed() { return proposed_ != 0 ? proposed_.exchange(0) : 0; }
 
   void agree(uint32_t bits) { agreed_ |= bits; }
   [[nodiscard]] uint32_t agreed() const { return agreed_; }

@@ -1,12 +1,11 @@
-// The few numbers that ranks must share in every step. They travel with the gradients, so sharing
-// them costs no collective of its own.
+// The few numbers that decide a step: the loss, its weight, the ranks' requests and the gradient's
+// norm. All but the last travel with the gradients, so sharing them costs no collective of its own.
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <ATen/ops/empty.h>
+#include <c10/core/Event.h>
 
 #include "core/loop/meters.hpp"
-#include "core/loop/requests.hpp"
 
 namespace dshost {
 
@@ -18,40 +17,37 @@ class Tally {
     uint32_t requests;
   };
 
-  explicit Tally(at::Device device)
-      : on_cpu_(at::empty({kSize}, at::TensorOptions(at::kFloat).pinned_memory(!device.is_cpu()))),
-        on_device_(on_cpu_.to(device)) {}
+  explicit Tally(at::Device device);
 
   // Returns the tensor that the strategy must sum over ranks.
-  const at::Tensor& write(const Amount& loss, const Amount& weight, uint32_t requests) {
-    auto* numbers = on_cpu_.mutable_data_ptr<float>();
-    numbers[kLoss] = static_cast<float>(loss.number());
-    numbers[kWeight] = static_cast<float>(weight.number());
-    for (int bit = 0; bit < Requests::kBits; ++bit) {
-      numbers[kRequests + bit] = static_cast<float>((requests >> bit) & 1U);
-    }
-    if (!on_device_.is_cpu()) on_device_.copy_(on_cpu_, /*non_blocking=*/true);
-    if (loss.pending().defined()) on_device_[kLoss].add_(at::Tensor(loss.pending()));
-    if (weight.pending().defined()) on_device_[kWeight].add_(at::Tensor(weight.pending()));
-    return on_device_;
-  }
+  const at::Tensor& write(const Amount& loss, const Amount& weight, uint32_t requests);
+  // Where the strategy puts the squared norm.
+  [[nodiscard]] const at::Tensor& squares() const { return squares_; }
 
-  // Waits for the device.
-  [[nodiscard]] Totals read() const {
-    if (!on_device_.is_cpu()) on_cpu_.copy_(on_device_);
-    const auto* numbers = on_cpu_.const_data_ptr<float>();
-    Totals totals{.loss = numbers[kLoss], .weight = numbers[kWeight], .requests = 0};
-    for (int bit = 0; bit < Requests::kBits; ++bit) {
-      if (numbers[kRequests + bit] > 0) totals.requests |= 1U << bit;
-    }
-    return totals;
-  }
+  // These are worked out on the device, and round as they would on the CPU. Each is an fp32 scalar.
+  [[nodiscard]] at::Tensor correction(double factor) const;  // 1 / (factor * weight)
+  [[nodiscard]] at::Tensor clip_factor(double limit) const;
+  [[nodiscard]] at::Tensor is_unusable() const;  // 1 without weight, or if anything is not finite
+
+  // Queues a copy for the CPU. The next `write` must come after the wait for it.
+  void fetch();
+  // Waits until the device has got that far, though not for what was queued afterwards.
+  void wait() const;
+  [[nodiscard]] Totals totals() const;
+  [[nodiscard]] double norm() const;
 
  private:
-  enum : uint8_t { kLoss, kWeight, kRequests, kSize = kRequests + Requests::kBits };
-
-  at::Tensor on_cpu_;
-  at::Tensor on_device_;
+  at::Tensor numbers_;
+  at::Tensor loss_;  // views of numbers_
+  at::Tensor weight_;
+  at::Tensor squares_;
+  // Pinned. On the CPU, the very same tensors.
+  at::Tensor cpu_numbers_;
+  at::Tensor cpu_squares_;
+  c10::Event fetched_;
 };
+
+// As PyTorch clips.
+inline constexpr double kClipEpsilon = 1e-6;
 
 }  // namespace dshost

@@ -181,3 +181,10 @@ def test_no_training_samples_is_an_error(tmp_path, stream):
 
 def test_an_empty_validation_stream_is_no_validation(tmp_path):
     assert validated_steps(fit(tmp_path, "toy", "--model.stream", "--model.val-samples", 0)) == []
+
+
+def test_the_benchmarks_empty_model_trains_and_times_its_own_share(tmp_path):
+    run = fit(tmp_path, "empty", "--max-steps=100", "--model.bare-steps=10")
+    assert "backward and update alone" in run.stderr
+    # The weight is the loss, and AdamW moves it by the rate in every step.
+    assert run.series("train/loss") == pytest.approx([-0.0245, -0.0745], rel=1e-2)

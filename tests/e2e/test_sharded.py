@@ -219,6 +219,28 @@ def test_recomputation_keeps_one_units_activations_at_a_time(tmp_path):
     assert peak("plain") - peak("run", "--recompute") > at_least
 
 
+def test_stage_3_casts_weights_again_for_backward_to_the_same_bits(tmp_path):
+    for name, job in {"gpt": GPT, "toy": ["toy", "--model.extras"]}.items():
+        job = [*job, "--precision=bf16", "--max-steps=3"]
+        runs = [fit(tmp_path / name / stage, *job, *sharded(stage, 2)) for stage in STAGES[1:]]
+        assert runs[0].weights_hash == runs[1].weights_hash
+
+
+@pytest.mark.slow
+def test_stage_3_keeps_no_16_bit_copy_of_the_model(tmp_path):
+    # Two micro-batches, so that the peak is at the end of a forward pass.
+    job = [*GPT, "--model.layers=16", "--model.width=384", "--max-steps=1", "--optim.name=sgd"]
+    job += ["--precision=bf16", "--plugin=zero3", "--global-batch-size=4", "--batch-size=1"]
+    job += ["--limit-val-batches=0", "--plugin=profile"]
+
+    def peak(name, *options):
+        profile = fit(tmp_path / name, *job, *options).directory / "profile/rank-0.json"
+        return json.loads(profile.read_text())["peak_resident_bytes"]
+
+    copy = 16 * 12 * 384 * 384 * 2
+    assert peak("plain") - peak("recomputed", "--recompute") < copy / 3
+
+
 @pytest.mark.slow
 def test_a_model_trains_under_a_memory_cap_at_which_ddp_fails(tmp_path):
     job = [

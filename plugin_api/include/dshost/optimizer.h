@@ -20,8 +20,13 @@ typedef struct dsh_update {
   dsh_tensor* const* values;
   dsh_tensor* const* gradients;
   dsh_tensor* const* slots; /* slot s of slice i is slots[s * count + i] */
+  /* NULL, or an fp32 scalar on the slices' device. If it is 1 the gradients are unusable, and
+   * values and slots must stay as they are; `number` then comes again. Reading it would stall a
+   * GPU. */
+  dsh_tensor* skip;
 } dsh_update;
-#define DSH_UPDATE_SIZE DSH_SIZE_TO(dsh_update, slots)
+/* NOLINTNEXTLINE(bugprone-sizeof-expression): the last field is a pointer */
+#define DSH_UPDATE_SIZE DSH_SIZE_TO(dsh_update, skip)
 
 typedef struct dsh_optimizer {
   uint32_t size;
@@ -29,7 +34,10 @@ typedef struct dsh_optimizer {
    * past the last. Names live as long as the plugin. */
   const char* (*slot_name)(void* self, uint64_t slot);
   dsh_error* (*update)(void* self, const dsh_update* update);
+  /* Nonzero if `update` obeys `skip`. Otherwise it gets none, and each step waits for the device.
+   */
+  int32_t obeys_skip;
 } dsh_optimizer;
-#define DSH_OPTIMIZER_SIZE DSH_SIZE_TO(dsh_optimizer, update)
+#define DSH_OPTIMIZER_SIZE DSH_SIZE_TO(dsh_optimizer, obeys_skip)
 
 #endif

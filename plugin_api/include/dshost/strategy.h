@@ -1,6 +1,8 @@
 /* A strategy: where weights live, and how gradients meet. All functions are [main].
  *
- *   add_unit... start slices { backward... reduce gradient_norm end_pass }...
+ *   add_unit... start slices { backward... reduce squared_norm end_pass }...
+ *
+ * On a GPU the core queues these without waiting, so they should read nothing back from it.
  */
 #ifndef DSHOST_STRATEGY_H
 #define DSHOST_STRATEGY_H
@@ -70,9 +72,10 @@ typedef struct dsh_strategy {
    * fp32 device tensor of at most DSH_MAX_TALLY elements, to be summed in place at full precision.
    * It carries loss, weight and requests, so send it along with the gradients. */
   dsh_error* (*reduce)(void* self, int32_t pass, dsh_tensor* tally);
-  /* [collective] The 2-norm of the whole reduced gradient, alike on all ranks. */
-  dsh_error* (*gradient_norm)(void* self, int32_t pass, double* norm);
-  /* [collective] Drops the gradients. If `updated`, the pass's slices have new values. */
+  /* [collective] Fills `squares`, an fp64 scalar on the device, with the sum of squares of the
+   * whole reduced gradient, alike on all ranks. */
+  dsh_error* (*squared_norm)(void* self, int32_t pass, dsh_tensor* squares);
+  /* [collective] Drops the gradients. If `updated`, the pass's slices may have new values. */
   dsh_error* (*end_pass)(void* self, int32_t pass, int32_t updated);
 
   /* The rest are for strategies whose slices are not simply the model's tensors, or NULL. */

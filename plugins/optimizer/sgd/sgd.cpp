@@ -1,3 +1,4 @@
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/_fused_sgd.h>
 
 #include <dshost/sdk/optimizer.hpp>
@@ -16,13 +17,16 @@ class Sgd : public dshost::Optimizer {
       throw dshost::UsageError("--optim.nesterov needs --optim.momentum and no --optim.dampening");
     }
     if (momentum_ != 0) add_slot("momentum_buffer");
+    obey_skip();
   }
 
   void update(const dshost::Update& update) override {
+    const at::AutoDispatchBelowADInplaceOrView outside_autograd;
     const at::TensorList buffers = update.slots.empty() ? at::TensorList() : update.slots[0];
     at::_fused_sgd_(update.values, update.gradients, buffers, update.decay ? decay_ : 0, momentum_,
                     update.rate, dampening_, nesterov_, /*maximize=*/false,
-                    /*is_first_step=*/update.number == 1);
+                    /*is_first_step=*/!buffers.empty() && update.number == 1, /*grad_scale=*/{},
+                    /*found_inf=*/update.skip);
   }
 
  private:

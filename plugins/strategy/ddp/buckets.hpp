@@ -31,7 +31,7 @@ class Buckets {
     // The last bucket also carries the tally, and a count of the ranks that used each parameter.
     const auto count = static_cast<int64_t>(parameters.size());
     const at::Tensor flat = parameters.front().detach().new_zeros({end + DSH_MAX_TALLY + count});
-    tally_ = flat.narrow(0, end, DSH_MAX_TALLY);
+    tally_ = tally_room_ = flat.narrow(0, end, DSH_MAX_TALLY);
     users_ = flat.narrow(0, end + DSH_MAX_TALLY, count);
     starts.push_back(flat.numel());
 
@@ -64,18 +64,23 @@ class Buckets {
     while (started_ + 1 < buckets_.size() && buckets_[started_].complete()) start_next();
   }
 
-  void reduce(const at::Tensor& tally) {
-    const bool all_used = mark_used();
-    const at::Tensor carried = tally_.zero_().narrow(0, 0, tally.numel()).copy_(tally);
+  void send_the_rest(const at::Tensor& tally) {
+    all_used_ = mark_used();
+    if (tally_.numel() != tally.numel()) tally_ = tally_room_.zero_().narrow(0, 0, tally.numel());
+    tally_.copy_(tally);
     while (started_ < buckets_.size()) start_next();
+  }
+
+  // Afterwards each gradient is a view of its bucket, so nothing is copied back.
+  void wait(const at::Tensor& tally) {
     for (Bucket& bucket : buckets_) {
       bucket.work.wait();
       bucket.ready = 0;
     }
     started_ = 0;
     sends_when_ready_ = false;
-    tally.copy_(carried);
-    if (!all_used) adopt_gradients_of_other_ranks();
+    tally.copy_(tally_);
+    if (!all_used_) adopt_gradients_of_other_ranks();
   }
 
  private:
@@ -113,6 +118,7 @@ class Buckets {
     return all_used;
   }
 
+  // This waits for a GPU.
   void adopt_gradients_of_other_ranks() {
     const at::Tensor users = users_.cpu();
     for (size_t i = 0; i < members_.size(); ++i) {
@@ -124,9 +130,11 @@ class Buckets {
   const dshost::Group* group_;
   std::vector<Member> members_;
   std::vector<Bucket> buckets_;
-  at::Tensor tally_;
+  at::Tensor tally_room_;
+  at::Tensor tally_;  // the part of it in use
   at::Tensor users_;
   size_t started_ = 0;
+  bool all_used_ = true;  // by this rank
   bool sends_when_ready_ = false;
 };
 

@@ -35,8 +35,12 @@ class Ddp : public dshost::ReplicatedStrategy {
 
   void reduce(int32_t pass, const at::Tensor& tally) override {
     if (group_.size() == 1) return;
-    buckets_.at(pass).reduce(tally);
-    if (buffers_.defined()) group_.broadcast(buffers_).wait();
+    ddp::Buckets& buckets = buckets_.at(pass);
+    buckets.send_the_rest(tally);
+    dshost::Group::Work buffers;
+    if (buffers_.defined()) buffers = group_.broadcast(buffers_);
+    buckets.wait(tally);
+    buffers.wait();
   }
 
   void make_buckets() {

@@ -3,6 +3,7 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/tensor.h>
 
+#include <algorithm>
 #include <dshost/sdk/gradients.hpp>
 
 namespace sharded {
@@ -53,7 +54,10 @@ void Reducer::finish(const at::Tensor& tally) {
     }
     for (const Member& member : block->members()) used.push_back(member.used ? 1 : 0);
   }
-  const at::Tensor shared = at::cat({tally, at::tensor(used).to(tally.device())});
+  // A rank that used every weight knows the outcome, and need not wait for a GPU either way.
+  const bool all_used = std::ranges::find(used, 0.0F) == used.end();
+  const at::Tensor shared = at::cat(
+      {tally, all_used ? tally.new_ones({std::ssize(used)}) : at::tensor(used).to(tally.device())});
   dshost::Group::Work sharing = layout_->world.sum(shared);
 
   if (under_way_ != nullptr) std::exchange(under_way_, nullptr)->finish_reduce();
@@ -66,8 +70,8 @@ void Reducer::finish(const at::Tensor& tally) {
   sharing.wait();
   tally.copy_(shared.narrow(0, 0, tally.numel()));
 
-  const at::Tensor totals = shared.cpu();
-  const float* users = totals.const_data_ptr<float>() + tally.numel();
+  const at::Tensor totals = all_used ? at::Tensor() : shared.cpu();
+  const float* users = all_used ? used.data() : totals.const_data_ptr<float>() + tally.numel();
   for (Block* block : blocks_) {
     for (Member& member : block->members()) {
       if (*users++ > 0) block->publish_gradient(member);

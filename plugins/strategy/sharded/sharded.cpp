@@ -1,8 +1,5 @@
 // Data parallelism in which each rank keeps only a shard of the optimizer's state (stage 1), of the
 // gradients too (2), and of the weights too (3), after ZeRO (Rajbhandari et al., 2020).
-#include <ATen/ops/scalar_tensor.h>
-
-#include <cmath>
 #include <deque>
 #include <dshost/sdk/gradients.hpp>
 #include <dshost/sdk/packing.hpp>
@@ -55,12 +52,12 @@ class Sharded : public dshost::Plugin {
                .start = forward<&Sharded::start>,
                .backward = forward<&Sharded::backward>,
                .reduce = forward<&Sharded::reduce>,
-               .gradient_norm = forward<&Sharded::gradient_norm>,
+               .squared_norm = forward<&Sharded::squared_norm>,
                .end_pass = forward<&Sharded::end_pass>,
                .read_weight = forward<&Sharded::read_weight>,
                .weight_written = forward<&Sharded::weight_written>,
-               .enter_unit = forward<&Sharded::enter_unit>,
-               .leave_unit = forward<&Sharded::leave_unit>} {}
+               .enter_unit = stage_.value_or(3) == 3 ? forward<&Sharded::enter_unit> : nullptr,
+               .leave_unit = stage_.value_or(3) == 3 ? forward<&Sharded::leave_unit> : nullptr} {}
 
   const void* find_interface(std::string_view id) override {
     return id == DSH_STRATEGY ? &table_ : Plugin::find_interface(id);
@@ -170,17 +167,16 @@ class Sharded : public dshost::Plugin {
     Reducer& reducer = reducers_.at(pass);
     // In stage 1, a rank without samples has run no last backward pass.
     if (stage_ == 1) reducer.reduce_resident();
+    dshost::Group::Work buffers;
+    if (buffer_block_.defined()) buffers = layout_.world.broadcast(buffer_block_);
     reducer.finish(dshost::borrow(tally));
-    if (buffer_block_.defined()) layout_.world.broadcast(buffer_block_).wait();
+    buffers.wait();
   }
 
-  void gradient_norm(int32_t /*pass*/, double* norm) {
-    dshost::SquaredNorm squares;
-    for (const dsh_slice* slice : slices_) squares.add(*slice);
-    const at::Tensor total =
-        at::scalar_tensor(squares.read(), at::device(layout_.device).dtype(at::kDouble));
-    layout_.shards.sum(total).wait();
-    *norm = std::sqrt(total.item<double>());
+  void squared_norm(int32_t /*pass*/, dsh_tensor* result) {
+    const at::Tensor squares = dshost::borrow(result);
+    dshost::sum_squares(slices_, squares);
+    layout_.shards.sum(squares).wait();
   }
 
   void end_pass(int32_t pass, int32_t updated) {
@@ -206,11 +202,11 @@ class Sharded : public dshost::Plugin {
   }
 
   void enter_unit(int32_t unit, dsh_tensor** /*tensors*/, uint64_t /*count*/) {
-    if (stage_ == 3) units_.enter(unit);
+    units_.enter(unit);
   }
 
   void leave_unit(int32_t unit, dsh_tensor** tensors, uint64_t count) {
-    if (stage_ == 3) units_.leave(unit, {tensors, count});
+    units_.leave(unit, {tensors, count});
   }
 
   Layout layout_;

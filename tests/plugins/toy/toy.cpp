@@ -24,6 +24,7 @@ class Toy : public dshost::Model {
         dropout_(host.option<double>("dropout")),
         extras_(host.option<bool>("extras")),
         carries_(host.option<bool>("carry")),
+        sums_(host.option<bool>("sum")),
         poisoned_(host.option<std::optional<int64_t>>("poison")) {
     if (host.option<bool>("trace")) {
       trace_.open(std::string(run().directory) + "/keys-" + std::to_string(run().rank),
@@ -99,7 +100,11 @@ class Toy : public dshost::Model {
     // A masked mean, as people write it: NaN if no label counts.
     const at::Tensor losses =
         at::cross_entropy_loss(logits, labels.clamp_min(0), {}, at::Reduction::None);
-    step.mean_loss((losses * counted).sum() / counted.sum(), counted.sum());
+    if (sums_) {
+      step.loss((losses * counted).sum(), counted.sum());
+    } else {
+      step.mean_loss((losses * counted).sum() / counted.sum(), counted.sum());
+    }
     step.metric("accuracy", logits.argmax(1).eq(labels).sum(), counted.sum());
     step.output("key", keys);
     step.output("logits", logits);
@@ -137,6 +142,7 @@ class Toy : public dshost::Model {
   double dropout_;
   bool extras_;
   bool carries_;
+  bool sums_;
   std::optional<int64_t> poisoned_;
   std::ofstream trace_;
   nn::Linear input_{nullptr};
@@ -163,6 +169,8 @@ DSHOST_PLUGIN(Toy, {
     {"name": "extras", "type": "bool", "default": false,
      "help": "Add tied, frozen, unused and rarely used weights, and parameter groups"},
     {"name": "carry", "type": "bool", "default": false, "help": "Carry a memory between batches"},
+    {"name": "sum", "type": "bool", "default": false,
+     "help": "Give the loss as a sum, and its weight as a tensor"},
     {"name": "poison", "type": "int", "help": "This training sample is NaN"},
     {"name": "trace", "type": "bool", "default": false, "alters-result": false,
      "help": "Append 'epoch step key' for each training sample to keys-RANK"}

@@ -1,6 +1,9 @@
 // What strategies do with gradients, whichever way they share them.
 #pragma once
 
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/_foreach_norm.h>
+#include <ATen/ops/stack.h>
 #include <dshost/strategy.h>
 #include <torch/csrc/autograd/function_hook.h>
 #include <torch/csrc/autograd/variable.h>
@@ -8,7 +11,9 @@
 #include <dshost/sdk/tensor.hpp>
 #include <functional>
 #include <memory>
+#include <span>
 #include <utility>
+#include <vector>
 
 namespace dshost {
 
@@ -33,28 +38,30 @@ inline void move_gradient_to(const at::Tensor& parameter, const at::Tensor& plac
   gradient = place;
 }
 
-// A sum of squares of gradients. On a GPU it is read once, at the end.
-class SquaredNorm {
- public:
-  void add(const dsh_slice& slice) {
-    if (slice.gradient == nullptr) return;
-    // On the CPU, dot is several times as fast as norm.
-    const at::Tensor flat = borrow(slice.gradient).view(-1);
-    const at::Tensor part = flat.dot(flat);
-    if (part.is_cpu()) {
-      on_cpu_ += *part.const_data_ptr<float>();
+// Fills `squares`, an fp64 scalar, with the sum of squares of the slices' gradients. It does not
+// wait for a GPU.
+inline void sum_squares(std::span<const dsh_slice* const> slices, const at::Tensor& squares) {
+  const at::AutoDispatchBelowADInplaceOrView outside_autograd;
+  double on_cpu = 0;
+  std::vector<at::Tensor> on_device;
+  for (const dsh_slice* slice : slices) {
+    if (slice->gradient == nullptr) continue;
+    at::Tensor gradient = borrow(slice->gradient);
+    if (gradient.is_cpu()) {
+      // There, dot is several times as fast as norm.
+      const at::Tensor flat = gradient.dim() == 1 ? gradient : gradient.view(-1);
+      on_cpu += *flat.dot(flat).const_data_ptr<float>();
     } else {
-      on_device_ = on_device_.defined() ? on_device_.add_(part) : part;
+      on_device.push_back(std::move(gradient));
     }
   }
-
-  [[nodiscard]] double read() const {
-    return on_device_.defined() ? on_cpu_ + on_device_.item<double>() : on_cpu_;
+  if (squares.is_cpu()) {
+    *squares.mutable_data_ptr<double>() = on_cpu;
+    return;
   }
-
- private:
-  double on_cpu_ = 0;
-  at::Tensor on_device_;
-};
+  squares.fill_(on_cpu);
+  if (on_device.empty()) return;
+  squares.add_(at::stack(at::_foreach_norm(on_device)).to(at::kDouble).square_().sum());
+}
 
 }  // namespace dshost

@@ -5,6 +5,7 @@
 
 #include <dshost/sdk/plugin.hpp>
 #include <dshost/sdk/tensor.hpp>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -18,6 +19,7 @@ struct Update {
   std::vector<at::Tensor> values;
   std::vector<at::Tensor> gradients;
   std::vector<std::vector<at::Tensor>> slots;  // by slot, then by slice
+  std::optional<at::Tensor> skip;              // what fused kernels call found_inf
 };
 
 class Optimizer : public Plugin {
@@ -27,34 +29,46 @@ class Optimizer : public Plugin {
   virtual void update(const Update& update) = 0;
 
   const void* find_interface(std::string_view id) override {
-    static constexpr dsh_optimizer kTable{.size = DSH_OPTIMIZER_SIZE,
-                                          .slot_name =
-                                              [](void* self, uint64_t slot) {
-                                                const auto& names = as<Optimizer>(self).slot_names_;
-                                                return slot < names.size() ? names[slot].c_str()
-                                                                           : nullptr;
-                                              },
-                                          .update = forward<&Optimizer::apply>};
-    return id == DSH_OPTIMIZER ? &kTable : Plugin::find_interface(id);
+    return id == DSH_OPTIMIZER ? &table_ : Plugin::find_interface(id);
   }
 
  protected:
   // Asks for a state tensor beside each slice. Call it from the constructor.
-  void add_slot(std::string name) { slot_names_.push_back(std::move(name)); }
-
- private:
-  void apply(const dsh_update* table) {
-    Update tensors{.rate = table->rate,
-                   .decay = table->decay != 0,
-                   .number = table->number,
-                   .values = borrow_all({table->values, table->count}),
-                   .gradients = borrow_all({table->gradients, table->count})};
-    for (size_t slot = 0; slot < slot_names_.size(); ++slot) {
-      tensors.slots.push_back(borrow_all({table->slots + slot * table->count, table->count}));
-    }
-    update(tensors);
+  void add_slot(std::string name) {
+    slot_names_.push_back(std::move(name));
+    update_.slots.emplace_back();
   }
 
+  // Promises that `update` changes nothing if Update::skip is 1. Call it from the constructor.
+  void obey_skip() { table_.obeys_skip = 1; }
+
+ private:
+  static const char* slot_name(void* self, uint64_t slot) {
+    const auto& names = as<Optimizer>(self).slot_names_;
+    return slot < names.size() ? names[slot].c_str() : nullptr;
+  }
+
+  void apply(const dsh_update* table) {
+    const auto fill = [&](std::vector<at::Tensor>& tensors, dsh_tensor* const* handles) {
+      tensors.clear();
+      for (dsh_tensor* handle : std::span(handles, table->count)) tensors.push_back(borrow(handle));
+    };
+    update_.rate = table->rate;
+    update_.decay = table->decay != 0;
+    update_.number = table->number;
+    update_.skip = table->skip != nullptr ? std::optional(borrow(table->skip)) : std::nullopt;
+    fill(update_.values, table->values);
+    fill(update_.gradients, table->gradients);
+    for (size_t slot = 0; slot < slot_names_.size(); ++slot) {
+      fill(update_.slots[slot], table->slots + slot * table->count);
+    }
+    update(update_);
+    update_.gradients.clear();  // or they would outlive the step
+  }
+
+  dsh_optimizer table_{
+      .size = DSH_OPTIMIZER_SIZE, .slot_name = slot_name, .update = forward<&Optimizer::apply>};
+  Update update_{};  // kept for its vectors' memory
   std::vector<std::string> slot_names_;
 };
 

@@ -4,7 +4,6 @@
 
 #include <dshost/strategy.h>
 
-#include <cmath>
 #include <deque>
 #include <dshost/sdk/gradients.hpp>
 #include <dshost/sdk/plugin.hpp>
@@ -19,14 +18,13 @@ class ReplicatedStrategy : public Plugin {
   using Plugin::Plugin;
 
   const void* find_interface(std::string_view id) override {
-    static constexpr dsh_strategy kTable{
-        .size = DSH_STRATEGY_SIZE,
-        .add_unit = forward<&ReplicatedStrategy::add_unit>,
-        .start = forward<&ReplicatedStrategy::make_slices>,
-        .backward = forward<&ReplicatedStrategy::run_backward>,
-        .reduce = forward<&ReplicatedStrategy::publish_gradients>,
-        .gradient_norm = forward<&ReplicatedStrategy::gradient_norm>,
-        .end_pass = forward<&ReplicatedStrategy::drop_gradients>};
+    static constexpr dsh_strategy kTable{.size = DSH_STRATEGY_SIZE,
+                                         .add_unit = forward<&ReplicatedStrategy::add_unit>,
+                                         .start = forward<&ReplicatedStrategy::make_slices>,
+                                         .backward = forward<&ReplicatedStrategy::run_backward>,
+                                         .reduce = forward<&ReplicatedStrategy::publish_gradients>,
+                                         .squared_norm = forward<&ReplicatedStrategy::squared_norm>,
+                                         .end_pass = forward<&ReplicatedStrategy::drop_gradients>};
     return id == DSH_STRATEGY ? &kTable : Plugin::find_interface(id);
   }
 
@@ -89,10 +87,8 @@ class ReplicatedStrategy : public Plugin {
     }
   }
 
-  void gradient_norm(int32_t /*pass*/, double* norm) {
-    SquaredNorm squares;
-    for (const dsh_slice& slice : slices_) squares.add(slice);
-    *norm = std::sqrt(squares.read());
+  void squared_norm(int32_t /*pass*/, dsh_tensor* squares) {
+    sum_squares(slice_pointers_, borrow(squares));
   }
 
   // Without a gradient to add to, autograd keeps the one that it computed: no zeroing, no sum.

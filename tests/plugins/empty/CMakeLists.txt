@@ -1,0 +1,1 @@
+dshost_add_plugin(empty LIBTORCH SOURCES empty.cpp)
