@@ -38,12 +38,19 @@ int ranks_of_this_process(int devices, const Choice* strategy, int gpus,
   return gpus > 0 ? gpus : kDefaultCpuRanks;
 }
 
+bool ranks_share_gpus(const Selection& selection, const Layers& layers) {
+  const Choice& accelerator = selection.accelerator();
+  const Option* share = accelerator.manifest().find_option("share");
+  return share != nullptr && layers.value(accelerator.scope, *share) == Value(true);
+}
+
 void check_gpus_suffice(const Topology& topology, int gpus) {
   // A scheduler that starts a process for each rank may show each its own GPU alone.
   const int wanted = gpus == 1 ? topology.ranks : topology.local_size();
   if (gpus == 0 || wanted <= gpus) return;
   throw UsageError(count_of(wanted, "rank") + " need a GPU each, but this node shows " +
-                   count_of(gpus, "GPU") + "; lower --devices, or pass --accelerator cpu");
+                   count_of(gpus, "GPU") +
+                   "; lower --devices, or pass --cuda.share or --accelerator cpu");
 }
 
 }  // namespace
@@ -65,7 +72,7 @@ Topology arrange_ranks(Selection& selection, const Layers& layers, const Registr
 
   const int gpus = usable_gpus(selection, machine);
   Topology topology{placement, ranks_of_this_process(devices, strategy, gpus, placement)};
-  check_gpus_suffice(topology, gpus);
+  if (!ranks_share_gpus(selection, layers)) check_gpus_suffice(topology, gpus);
   if (strategy == nullptr) {
     selection.use_strategy(topology.world_size() > 1 ? "ddp" : "single", registry);
   } else if (one_rank && topology.world_size() > 1) {

@@ -127,6 +127,7 @@ def test_gpus_decide_the_accelerator_and_the_ranks():
     assert settings("toy", env=gpus(0))["accelerator"] == "cpu"
     assert "no GPU" in dshost("--accelerator", "cuda", "toy", status=2, env=gpus(0)).stderr
     assert "shows 3 GPUs" in dshost("--devices", 4, "toy", status=2, env=gpus(3)).stderr
+    assert settings("--devices", 4, "--cuda.share", "toy", env=gpus(3))["devices"] == 4
 
 
 def test_the_driver_is_asked_in_another_process_and_only_if_need_be():
