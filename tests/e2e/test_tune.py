@@ -122,7 +122,7 @@ def test_a_crash_a_refusal_or_a_nan_loss_ends_only_its_trial(tmp_path):
     assert "every trial failed or diverged" in result.stderr
 
 
-def test_a_usage_error_of_every_trial_ends_the_search_and_frees_its_directory(tmp_path):
+def test_an_error_of_every_trial_ends_the_search_and_frees_its_directory(tmp_path):
     directory = tmp_path / "s"
     refused = search(directory, RATES, ("--trials", 50), (*TOY, "--optim.freeze", "x*"), status=2)
     assert "x*" in refused.stderr.partition("dshost-tune: error: every trial fails alike")[2]
@@ -131,6 +131,10 @@ def test_a_usage_error_of_every_trial_ends_the_search_and_frees_its_directory(tm
     refused = search(directory, RATES, ("--trials", 50, "--metric", "val_loss"), status=2)
     assert "has no metric 'val_loss'; it has val/accuracy, val/loss" in refused.stderr
     assert len(Search(directory / "set-aside" / "search-2").trials) == 1
+
+    no_data = ("fashion_mnist", "--model.data", tmp_path / "nowhere")
+    failed = search(directory, RATES, ("--trials", 50), no_data, status=1)
+    assert "nowhere" in failed.stderr.partition("every trial fails alike")[2]
 
 
 def test_a_trial_killed_from_outside_goes_on_from_its_checkpoint(tmp_path):

@@ -70,7 +70,7 @@ def drive(options: Namespace, url: StorageUrl | None) -> int:
     if search.hopeless:
         moved = directory.set_aside()
         study.delete()
-        raise UsageError(f"{search.hopeless}\nThe trials' logs are in {moved}")
+        raise type(search.hopeless)(f"{search.hopeless}\nThe trials' logs are in {moved}")
     return conclude(search, command, None if address else needs, tests=not options.no_test)
 
 

@@ -7,7 +7,7 @@ from itertools import takewhile
 
 from dshost.tune.directory import TRIAL_FILE, SearchDirectory, write_json
 from dshost.tune.display import Display
-from dshost.tune.errors import FINISHED, USAGE, UsageError
+from dshost.tune.errors import FINISHED, USAGE, SearchError, UsageError
 from dshost.tune.process import Ending, Report
 from dshost.tune.signals import StopSignals
 from dshost.tune.space import Choice, Space
@@ -16,7 +16,7 @@ from dshost.tune.trial import Goal, State, Trial
 
 # A trial that is killed this often in a row, without a validation between, has failed.
 MOST_INTERRUPTIONS = 3
-LEAST_REFUSALS = 3
+LEAST_FAILURES = 3
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Search:
                 f"the storage lacks trials that {directory.trials} holds; bring back "
                 f"{directory.database.name} or the database, or choose another --dir"
             )
-        self.hopeless: str | None = None  # the usage error that any trial would end with
+        self.hopeless: SearchError | None = None  # what any trial would end with
         self._queue = deque(trial for trial in self.trials if not trial.has_ended)
         self._alive: set[int] = set()
         self._interruptions: Counter[int] = Counter()
@@ -151,10 +151,11 @@ class Search:
             else:
                 self.display.say(f"trial {trial.number} will resume: {ending.error}")
                 self.put_back(trial)
+        elif ending.diverged:
+            self._fail(trial, ending.error, "diverged")
         else:
-            self._fail(trial, ending.error, "diverged" if ending.diverged else "failed")
-            if ending.status == USAGE:
-                self._note_refusal(trial)
+            self._fail(trial, ending.error)
+            self._note_failure(trial, UsageError if ending.status == USAGE else SearchError)
 
     def _finish(self, trial: Trial, ending: Ending) -> None:
         metric = self.plan.goal.metric
@@ -175,10 +176,10 @@ class Search:
     def _lacks_score(self, trial: Trial, problem: str) -> None:
         self._fail(trial, problem)
         if not any(each.values for each in self.trials):
-            self.hopeless = f"--metric: {problem}"
+            self.hopeless = UsageError(f"--metric: {problem}")
 
-    def _note_refusal(self, trial: Trial) -> None:
-        """The search is hopeless if its first trials were refused alike, whatever their values."""
+    def _note_failure(self, trial: Trial, kind: type[SearchError]) -> None:
+        """The search is hopeless if its first trials failed alike, whatever their values."""
 
         def error_of(each: Trial) -> str:
             return each.error.replace(str(self.directory.trial(each.number)), "RUN_DIR")
@@ -190,6 +191,6 @@ class Search:
             for key, dimension in self.plan.space.items()
             if isinstance(dimension, Choice)
         )
-        is_enough = len(alike) >= LEAST_REFUSALS and tried_every_choice
+        is_enough = len(alike) >= LEAST_FAILURES and tried_every_choice
         if (is_enough or len(alike) >= self.plan.trials) and not any(t.values for t in self.trials):
-            self.hopeless = f"every trial fails alike: {error}"
+            self.hopeless = kind(f"every trial fails alike: {error}")
