@@ -25,13 +25,13 @@ CONFIGURATION = [".clang-tidy", "packaging/python-build.txt"]
 
 
 def compiler_flags(command: str) -> list[str]:
-    """Without the compiler, its files, and GCC's precompiled header, which clang cannot read."""
+    """Without the compiler, its files, and what is GCC's own: its precompiled header and OpenMP."""
     words = iter(shlex.split(command)[1:])
     flags = []
     for word in words:
         if word in ("-o", "-c", "-include"):
             next(words)
-        elif word.startswith("-"):
+        elif word.startswith("-") and word != "-fopenmp":
             flags += [word, next(words)] if word == "-isystem" else [word]
     return flags
 

@@ -76,7 +76,8 @@ class Layers : public Replaced {
   }
 };
 
-Layer attention(bool causal, std::optional<double> scale = {}, std::optional<Tensor> mask = {}) {
+Layer attention(bool causal, std::optional<double> scale = {},
+                const std::optional<Tensor>& mask = {}) {
   return [=](const Tensors& x) {
     auto [mixed, log_sums] =
         at::_scaled_dot_product_flash_attention_for_cpu(x[0], x[1], x[2], 0, causal, mask, scale);

@@ -9,6 +9,7 @@
 #include <bit>
 #include <cstdint>
 #include <cstring>
+#include <numbers>
 
 #include "kernels.hpp"
 
@@ -89,9 +90,12 @@ inline Vector exp(Vector x) {
 
   // x = n ln 2 + rest. Adding 1.5 * 2^23 rounds n to an integer, and leaves it in the lowest bits.
   constexpr float kRounder = 0x1.8p23F + 127;
-  const Vector biased = x * 0x1.715476p0F + kRounder;
+  const Vector biased = x * std::numbers::log2e_v<float> + kRounder;
   const Vector n = biased - kRounder;
-  const Vector rest = x - n * 0x1.62e4p-1F - n * 0x1.7f7d1cp-20F;
+  // ln 2 comes in two parts, the first so short that its product with n is exact.
+  constexpr float kHead = 355.0F / 512;
+  constexpr auto kTail = static_cast<float>(std::numbers::ln2 - kHead);
+  const Vector rest = x - n * kHead - n * kTail;
 
   Vector series = splat(1.0F / 5040);
   series = series * rest + 1.0F / 720;

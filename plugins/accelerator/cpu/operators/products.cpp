@@ -95,7 +95,7 @@ class Products {
   [[nodiscard]] bool covers(const Tensor& addend, const Tensor& left, const Tensor& right,
                             const at::Scalar& beta, const at::Scalar& alpha) const {
     return covers(left, right, 2) && addend.scalar_type() == left.scalar_type() &&
-           !beta.isComplex() && !alpha.isComplex() && !alpha.equal(0) &&
+           !beta.isComplex() && !alpha.isComplex() && alpha.toDouble() != 0 &&
            at::is_expandable_to(addend.sizes(), {left.size(0), right.size(1)});
   }
 
@@ -114,8 +114,8 @@ class Products {
                     .result = output_of(result),
                     .scale = alpha.toFloat()};
     Tensor start;
-    if (!beta.equal(0)) {
-      start = beta.equal(1) ? widened(addend) : widened(addend).mul(beta);
+    if (beta.toDouble() != 0) {
+      start = beta.toDouble() == 1 ? widened(addend) : widened(addend).mul(beta);
       const auto stride = [&](int64_t from_end) {
         return start.dim() < from_end || start.size(-from_end) == 1 ? 0 : start.stride(-from_end);
       };
