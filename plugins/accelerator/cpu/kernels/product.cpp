@@ -13,10 +13,11 @@ constexpr int64_t kBandStride =
     kDeepestBlock + 16;  // so that its rows fall in different cache sets
 static_assert(kBlockFloats + kBandStride * kBandRows <= kProductScratch);
 
-// Transposing a small result costs less than transposing a large right operand.
-bool is_cheaper_transposed(const Product& p) {
+// Transposing a small result, once for each block of `depth`, costs less than transposing a large
+// right operand.
+bool is_cheaper_transposed(const Product& p, int64_t depth) {
   return p.right.column_stride != 1 && p.right.row_stride == 1 &&
-         4 * p.rows * p.columns < p.depth * (p.columns - round_up(p.rows, kLanes));
+         4 * p.rows * p.columns < depth * (p.columns - round_up(p.rows, kLanes));
 }
 
 Product as_transposed(const Product& p) {
@@ -79,8 +80,10 @@ int64_t even_size(int64_t count, int64_t most) { return parts_of(count, parts_of
 }  // namespace
 
 void multiply(const Product& product, float* scratch) {
-  const Product whole = is_cheaper_transposed(product) ? as_transposed(product) : product;
-  const int64_t depth = even_size(whole.depth, kDeepestBlock);
+  // A left operand that is copied is copied again for each block of columns, so those are wider.
+  const int64_t depth =
+      even_size(product.depth, kDeepestBlock / (product.left.column_stride == 1 ? 1 : 2));
+  const Product whole = is_cheaper_transposed(product, depth) ? as_transposed(product) : product;
   const int64_t columns = kTileColumns * even_size(parts_of(whole.columns, kTileColumns),
                                                    kBlockFloats / (depth * kTileColumns));
   for (int64_t column = 0; column < whole.columns; column += columns) {
