@@ -68,6 +68,7 @@ def remote(tmp_path):
 def test_a_deleted_run_resumes_bit_for_bit_from_a_folder(tmp_path, unbroken):
     directory, mirror = tmp_path / "run", tmp_path / "café, 'mirror' *"
     stopped = stop_at(27, directory, mirror.name, cwd=tmp_path)
+    assert "does not exist yet, so the run starts from step 0" in stopped.stderr
     assert stopped.config["ckpt.mirror"] == str(mirror)
     assert mirrored_steps(mirror) == stopped.checkpoints == [10, 20, 27]
     shutil.rmtree(directory)
@@ -99,6 +100,25 @@ def test_a_deleted_run_of_two_ranks_resumes_from_an_rclone_remote(tmp_path, remo
     for secret in PASSWORD, remote.obscured:
         assert files_holding(secret, directory, served) == []
         assert secret not in stopped.stderr + resumed.stderr
+
+
+def test_media_comes_back_with_the_run(tmp_path):
+    directory, mirror = tmp_path / "run", tmp_path / "mirror"
+    stop_at(12, directory, mirror, "--plugin", "gallery")
+    before = contents(directory / "media"), (directory / "metrics.csv").read_bytes()
+    assert len(before[0]) == 13
+    shutil.rmtree(directory)
+    stop_at(12, directory, mirror, "--plugin", "gallery")
+    assert (contents(directory / "media"), (directory / "metrics.csv").read_bytes()) == before
+
+
+def test_what_rclone_says_of_a_remote_holds_no_secret(tmp_path):
+    with reserved_port() as port:
+        url = f"http://me:{PASSWORD}@127.0.0.1:{port}/?key={PASSWORD}"
+        run = train(tmp_path, ":webdav:", env={"RCLONE_WEBDAV_URL": url}, status=1)
+    assert "refused" in run.stderr
+    assert PASSWORD not in run.stderr
+    assert files_holding(PASSWORD, tmp_path) == []
 
 
 def test_a_finished_run_comes_back_finished_under_another_name(tmp_path, unbroken):

@@ -168,7 +168,7 @@ std::string Server::escape(const std::string& text) const {
 }
 
 std::string Server::explain(long status, const json& reply) const {
-  const std::string heading = address_ + " answers with status " + std::to_string(status);
+  std::string heading = address_ + " answers with status " + std::to_string(status);
   // What a gateway says of credentials may repeat them.
   if (status == 401 || status == 403) {
     return heading + "; check MLFLOW_TRACKING_TOKEN, or MLFLOW_TRACKING_USERNAME and " +

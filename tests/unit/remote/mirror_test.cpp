@@ -56,7 +56,7 @@ class Unreliable : public Destination {
 
   fs::path root_;
   std::unique_ptr<Destination> folder_;
-  std::mt19937 random_{1};
+  std::mt19937 random_{1};  // NOLINT(bugprone-random-generator-seed): a failure must repeat
 };
 
 class Mirroring : public InFolder {
@@ -111,7 +111,7 @@ class Mirroring : public InFolder {
 TEST_F(Mirroring, WhereverATransferBreaksAWholeCheckpointRemains) {
   save(1);
   catch_up();
-  std::mt19937 random(2);
+  std::mt19937 random(2);  // NOLINT(bugprone-random-generator-seed): a failure must repeat
   remote.meanwhile = [&] {
     if (random() % 6 == 0) throw std::runtime_error("broken");
   };

@@ -18,7 +18,7 @@ TEST(Keys, AreKeptWhereMlflowTakesThem) {
 TEST(Keys, AreDistinctAndShortRelativePaths) {
   const std::vector<std::string> pieces{
       "a", "_", "/", ".", "..", "=", ",", "\"", "é", "\xC3", "\x80", "😀", std::string(130, 'x')};
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): a failure must repeat
   std::map<std::string, std::string> names;
   for (int i = 0; i < 3000; ++i) {
     std::string name;

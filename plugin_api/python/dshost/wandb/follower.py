@@ -68,7 +68,9 @@ class Session:
         self._run.define_metric("*", step_metric="step")
         held = 0 if target.offline else self._run.step
         # A run restored from a mirror has lost its ledger.
-        self._held_through = self._run.summary.get("step", -1) if held > len(ledger) else -1
+        self._held_through = -1
+        if held > len(ledger):
+            self._held_through = self._run.summary.get("step", -1)  # type: ignore[no-untyped-call]
         ledger.reopen(held)
 
     def send_news(self) -> None:

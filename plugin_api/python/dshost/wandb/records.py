@@ -67,7 +67,8 @@ def media_value(item: Record, folder: Path) -> Any:
         case "audio":
             return wandb.Audio(str(folder / item["file"]), sample_rate=item["sample_rate"])
         case "histogram":
-            return wandb.Histogram(np_histogram=(item["counts"], item["edges"] or [0]))
+            buckets: Any = (item["counts"], item["edges"] or [0])  # lists do as well as arrays
+            return wandb.Histogram(np_histogram=buckets)
         case "scalar":
             return math.nan if item["value"] is None else item["value"]
     raise ValueError(f"its kind, {item['kind']!r}, is unknown")

@@ -16,7 +16,7 @@ namespace fs = std::filesystem;
 using nlohmann::json;
 
 constexpr std::array kRecords{"config.json", "metrics.jsonl", "metrics.csv", "media/index.jsonl"};
-constexpr const char* kRecordFolder = "mlflow";
+constexpr const char* kJournalFolder = "mlflow";
 constexpr std::array kMediaFolders{"media/", "tensorboard/"};
 
 constexpr const char* kWriterFile = ".mirror-writer";
@@ -31,12 +31,11 @@ std::optional<std::pair<int64_t, CheckpointCopy>> describe(const fs::path& folde
   const std::string text = read_text(folder / kManifest);
   try {
     const json manifest = json::parse(text);
-    const json& reasons = manifest.at("reasons");
-    CheckpointCopy copy{
-        .folder = "checkpoints/" + numbered("step", manifest.at("step")),
-        .checksum = manifest.at("checksum"),
-        .resumable = std::find(reasons.begin(), reasons.end(), "weights-only") == reasons.end(),
-        .files = {{kManifest, text.size()}}};
+    const std::vector<std::string> reasons = manifest.at("reasons");
+    CheckpointCopy copy{.folder = "checkpoints/" + numbered("step", manifest.at("step")),
+                        .checksum = manifest.at("checksum"),
+                        .resumable = std::ranges::count(reasons, "weights-only") == 0,
+                        .files = {{kManifest, text.size()}}};
     for (const auto& [name, file] : manifest.at("files").items())
       copy.files[name] = file.at("size");
     return std::pair(manifest.at("step").get<int64_t>(), copy);
@@ -139,7 +138,9 @@ bool pin_checkpoint(const fs::path& run_dir, const CheckpointCopy& checkpoint,
 
 Files pin_records(const fs::path& run_dir, const fs::path& target) {
   Files files;
-  add_files(run_dir, kRecordFolder, files);
+  add_files(run_dir, kJournalFolder, files);
+  // Artifacts wait in folders there, and go as they are sent.
+  std::erase_if(files, [](const auto& file) { return std::ranges::count(file.first, '/') > 1; });
   for (const char* name : kRecords) {
     if (fs::exists(run_dir / name)) files[name];
   }

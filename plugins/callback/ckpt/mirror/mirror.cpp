@@ -87,8 +87,14 @@ std::optional<Found> Mirror::look_for_lost_run() const {
   clear_scratch();
   std::optional<Found> found;
   insist([&] { found = search.get(); });
-  if (!found) host_.info("the mirror has no checkpoint of this run, so it starts from step 0");
-  return found;
+  if (found) return found;
+  if (address_->starts_with('/') && !fs::exists(*address_)) {
+    host_.warn("the mirror " + *address_ + " does not exist yet, so the run starts from step 0; " +
+               "if its disk is not mounted, mount it and start again with an empty run directory");
+  } else {
+    host_.info("the mirror has no checkpoint of this run, so it starts from step 0");
+  }
+  return std::nullopt;
 }
 
 // The run can do without an answer, so a search that hangs is left behind.
