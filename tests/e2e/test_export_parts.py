@@ -174,6 +174,14 @@ def test_a_graph_that_is_off_by_a_twentieth_is_not_written(monkeypatch, position
         build_with(monkeypatch, square, spoil)
 
 
+def test_a_graph_that_is_off_at_one_point_alone_passes_and_the_weights_stay(monkeypatch):
+    factors = iter([1.05])
+    torch.manual_seed(0)
+    (graph,) = build_with(monkeypatch, square, lambda x: [*x[:-1], x[-1] * next(factors, 1)])
+    torch.manual_seed(0)
+    assert graph.program.model.weight.equal(nn.Linear(6, 3).weight)
+
+
 def test_a_branch_on_one_batch_size_is_found_by_trying_that_size(monkeypatch):
     def loss(model, batch):
         return square(model, batch) * (2 if batch[0].shape[0] == 13 else 1)

@@ -193,6 +193,19 @@ def test_a_hook_is_refused_unless_it_is_given_up(tmp_path, hook):
         export(with_methods(**{hook: body}), tmp_path / "model.pt2", ignore=[hook])
 
 
+def test_an_attribute_that_eval_sets_is_no_state(tmp_path):
+    def validation_step(self, batch):
+        return self.layer(batch[0]).mean() * self.count
+
+    def remember_mode(self, mode=True):
+        self.count = self.count if mode == self.training else int(mode) + 1
+        return nn.Module.train(self, mode)
+
+    model = with_methods(train=remember_mode, validation_step=validation_step)
+    with pytest.raises(Compiling):
+        export(model, tmp_path / "model.pt2")
+
+
 def test_state_in_a_closure_is_found_by_repeating_the_step(tmp_path):
     numbers = itertools.count(1)
     model = with_methods(meddle=lambda self, logits, *_: logits * next(numbers))

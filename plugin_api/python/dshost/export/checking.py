@@ -9,6 +9,7 @@ from torch import Tensor
 from dshost.export.batch import Sizes
 from dshost.export.eager import Outcome, run_eagerly, same_randomness
 from dshost.export.program import Program
+from dshost.export.weights import values_kept
 
 Runner = Callable[[list[Tensor]], list[Tensor]]
 
@@ -16,6 +17,9 @@ Runner = Callable[[list[Tensor]], list[Tensor]]
 _VALUE_TOLERANCE = 1e-4
 _GRADIENT_TOLERANCE = 1e-2
 _16_BIT_TOLERANCE = 3e-2
+
+_NUDGES = 3
+_NUDGE = 1e-3  # of each weight
 
 
 def _norm(tensor: Tensor) -> float:
@@ -38,8 +42,7 @@ def _parts(program: Program, outcome: Outcome) -> Iterator[tuple[str, Tensor, bo
         yield f"'{declared.names[0]}' after the step", value, False
 
 
-def difference(program: Program, run: Runner, sizes: Sizes, eager: Outcome) -> str | None:
-    """Describes the first result that differs by more than rounding."""
+def _first_difference(program: Program, run: Runner, sizes: Sizes, eager: Outcome) -> str | None:
     weights = [weight.tensor.detach().contiguous().clone() for weight in program.weights]
     try:
         with same_randomness(program.device), torch.no_grad():
@@ -68,3 +71,20 @@ def difference(program: Program, run: Runner, sizes: Sizes, eager: Outcome) -> s
         if error > allowed or (wanted.isfinite() & ~got.isfinite()).any():
             return f"{name} is off by {error:.3g} in {_norm(wanted):.3g}"
     return None
+
+
+def difference(program: Program, run: Runner, sizes: Sizes, eager: Outcome) -> str | None:
+    """Describes a result that differs by more than rounding.
+
+    In a small batch, one ReLU that rounding tips over can change every gradient by percents. That
+    passes once the weights have moved a little, and a fault does not.
+    """
+    problem = _first_difference(program, run, sizes, eager)
+    for seed in range(_NUDGES if problem else 0):
+        random = torch.Generator(program.device).manual_seed(seed)
+        with values_kept(program.weights):
+            for values in (weight.tensor.data for weight in program.weights if weight.trained):
+                values *= torch.empty_like(values).normal_(1, _NUDGE, generator=random)
+            if _first_difference(program, run, sizes, run_eagerly(program, sizes)) is None:
+                return None
+    return problem

@@ -73,12 +73,15 @@ class Program:
         seed = torch.tensor(0.5, device=self.device)
         return [*self.layout.resized(sizes), seed, torch.tensor(clock, device=self.device)]
 
+    def set_mode(self) -> None:
+        if self.split != "train":
+            self.model.eval()
+
     def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         """Leaves on the model whatever attributes the step sets."""
         weights, (*tensors, seed, clock) = inputs[: len(self.weights)], inputs[len(self.weights) :]
         training = self.split == "train"
-        if not training:
-            self.model.eval()
+        self.set_mode()
         samples = tensors[0].shape[0]
         autocast = torch.autocast(
             self.device, PRECISIONS[self.precision], self.precision != "fp32", cache_enabled=False

@@ -122,6 +122,7 @@ def refuse_python_state(program: Program) -> None:
     tables = _tables(program)
     generators = _generators()
     with attributes_kept(program.model):
+        program.set_mode()  # a model's own eval() may set attributes, and that is no step's doing
         before = [table.marks() for table in tables]
         # Alive, so that no later value takes the id of an earlier one.
         held = [dict(table.values) for table in tables]
