@@ -9,7 +9,7 @@ from pathlib import Path
 
 from checkpoint import bench_checkpoint
 from common import BUILD, execute
-from footprint import bench_memory, bench_start
+from footprint import bench_memory, bench_runtime, bench_start
 from sharded import bench_sharded
 from steps import GROUPS, bench_steps
 
@@ -22,6 +22,7 @@ def bench_sampler(folder: Path, rounds: int) -> None:
 
 BENCHMARKS: dict[str, Callable[[Path, int], None]] = {
     **{name: partial(bench_steps, works) for name, works in GROUPS.items()},
+    "runtime": bench_runtime,
     "start": bench_start,
     "memory": bench_memory,
     "checkpoint": bench_checkpoint,

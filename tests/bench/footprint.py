@@ -1,7 +1,8 @@
-"""What a run costs besides its steps: the time to start, and memory."""
+"""What a run costs besides its model: the loop's own time, the time to start, and memory."""
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -11,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
-from common import BUILD, ENVIRONMENT, execute, spread, verdict
+from common import BUILD, ENVIRONMENT, dshost, execute, read_json, spread, verdict
 from contest import PEER, Contest
 from steps import MLP
 
@@ -47,6 +48,24 @@ def many_plugins(folder: Path, count: int) -> Path:
         copy = original.replace(b'"name": "ckpt"', b'"name": "c%03d"' % number)
         (place / f"c{number:03}.so").write_bytes(copy)
     return place
+
+
+def bench_runtime(folder: Path, rounds: int) -> None:
+    """A model of one weight, less what its backward pass and update cost in any trainer."""
+    steps = 100_000
+    callbacks = ["ckpt", "early-stop", "tensorboard"]  # beside progress and logger
+    job = [BUILD / "tests/lib/empty.so", *(f"--plugin={name}" for name in callbacks)]
+    job += ["--early-stop.metric", "train/loss", "--early-stop.patience", steps]
+    whole, bare = [], []
+    for _ in range(rounds):
+        run = dshost(folder, *job, "--max-steps", steps, "--model.bare-steps", steps)
+        whole.append(1e6 / read_json(run / "summary.json")["samples_per_second"])
+        log = (run / "logs/rank-0.log").read_text()
+        bare.append(float(re.findall(r"update alone: (\S+) us", log)[0]))
+    print(f"\nAn empty model with five callbacks: {spread(whole, '.1f')} microseconds a step")
+    print(f"Of that, LibTorch's backward pass and the update: {spread(bare, '.1f')}")
+    own = median(whole) - median(bare)
+    print(f"Target, the runtime's own cost under 20: {own:.1f}, {verdict(own < 20)}")
 
 
 def bench_start(folder: Path, rounds: int) -> None:
