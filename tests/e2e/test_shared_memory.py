@@ -88,17 +88,18 @@ def test_sums_round_as_on_gloo(ranks, tmp_path):
     script = [
         ("all", operation, list(torch.randn(ranks, count * scale, dtype=dtype)))
         for operation, scale in (("sum", 1), ("sum_scatter", ranks))
-        for dtype in (torch.float32, torch.float64)
+        for dtype in FLOATS
         for count in (1, 2, 7, 100, 1001, 70_001)
     ]
     # Past two mebibytes a rank, Gloo cuts a tensor differently.
+    script.append(("all", "sum", list(torch.randn(ranks, ranks * 2**20 + 12_346).bfloat16())))
     script.append(("all", "sum", list(torch.randn(ranks, ranks * 2**19 + 12_346))))
     ours, gloos = (perform(tmp_path / name, name, script) for name in TRANSPORTS)
     assert [i for i in range(len(script)) if ours[i] != gloos[i]] == []
     assert ours[-1][0] != bytes_of(expected(*script[-1], 0)), "any order would have passed"
 
 
-def test_every_16_bit_value_is_added_in_fp32_and_rounded_as_by_pytorch(tmp_path):
+def test_every_16_bit_value_is_added_and_rounded_as_by_pytorch(tmp_path):
     torch.manual_seed(0)
     every = torch.arange(-(2**15), 2**15, dtype=torch.int16).repeat(4)[: 3 * 2**16]
     near = (every + torch.randint(-3000, 3000, (2, every.numel()))).to(torch.int16)
@@ -110,8 +111,7 @@ def test_every_16_bit_value_is_added_in_fp32_and_rounded_as_by_pytorch(tmp_path)
     results = perform(tmp_path, "shared-memory", script)
     for (_, _, (a, b, c)), parts in zip(script, results, strict=True):
         ours = torch.frombuffer(bytearray(b"".join(parts)), dtype=a.dtype)
-        exact = (a.float() + b.float() + c.float()).to(a.dtype)
-        torch.testing.assert_close(ours, exact, rtol=0, atol=0, equal_nan=True)
+        torch.testing.assert_close(ours, a + b + c, rtol=0, atol=0, equal_nan=True)
 
 
 def test_ranks_that_disagree_on_a_size_are_told_so(tmp_path):
@@ -124,15 +124,15 @@ def test_a_tensor_that_does_not_divide_among_the_ranks_is_refused(tmp_path):
     assert "5 float32 values does not divide into 2 parts" in stderr
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "zero2"])
-def test_a_run_may_change_transport_and_is_told_of_it(strategy, tmp_path):
-    line = ["--devices", 3, "--plugin", strategy, *TRAINING]
+@pytest.mark.parametrize("strategy", ["ddp", "zero2", "sharded --sharded.wire bf16"])
+def test_a_run_may_change_transport_and_stays_exact(strategy, tmp_path):
+    line = ["--devices", 3, "--plugin", *strategy.split(), *TRAINING]
     unbroken = fit(tmp_path / "unbroken", *line)
     assert transports(unbroken) == ["shared memory"]
     fit(tmp_path / "run", "--cpu.collectives", "gloo", "--stop-at-step", 4, *line, status=75)
     resumed = fit(tmp_path / "run", *line)
     assert transports(resumed) == ["Gloo", "shared memory"]
-    assert "sums by Gloo" in resumed.stderr.partition("bit for bit")[2]
+    assert "bit for bit" not in resumed.stderr
     assert resumed.weights_hash == unbroken.weights_hash
 
 

@@ -22,8 +22,7 @@ class Cpu : public dshost::Accelerator {
 
     const cpu::Choice choice = cpu::choose_kernels(host);
     routing_ = cpu::replace_operators(choice);
-    describe("cpu", at::get_cpu_capability() + cpu::describe_kernels(choice) + ", sums by " +
-                        describe_collectives());
+    describe("cpu", at::get_cpu_capability() + cpu::describe_kernels(choice));
   }
 
   const void* find_interface(std::string_view id) override {
@@ -39,12 +38,6 @@ class Cpu : public dshost::Accelerator {
     const auto choice = host().option<std::string>("collectives");
     if (choice == "gloo") return Wish::kNever;
     return choice == "auto" ? Wish::kIfPossible : Wish::kAlways;
-  }
-
-  // The two add in the same order, but Gloo rounds 16-bit types after every term.
-  [[nodiscard]] std::string describe_collectives() const {
-    if (wish_to_share_memory() == Wish::kNever) return "Gloo";
-    return run().local_size == run().world_size ? "shared memory" : "shared memory and Gloo";
   }
 
   void connect_ranks(const dsh_rendezvous* rendezvous, const dsh_group** group) {

@@ -35,12 +35,12 @@ TEST(Sums, OfIntegersWrap) {
   EXPECT_THAT(sum<int64_t>(Element::kInt64, {INT64_MAX, -2}), Each(INT64_MAX - 2));
 }
 
-TEST(Sums, OfSixteenBitsAreRoundedOnce) {
-  // 256 + 1 + 1 and 2048 + 1 + 1, where each 1 alone would be lost.
-  EXPECT_THAT(sum<uint16_t>(Element::kBFloat16, {0x4380, 0x3f80, 0x3f80}), Each(0x4381));
-  EXPECT_THAT(sum<uint16_t>(Element::kFloat16, {0x6800, 0x3c00, 0x3c00}), Each(0x6801));
-  // The largest half, twice, and its negative.
-  EXPECT_THAT(sum<uint16_t>(Element::kFloat16, {0x7bff, 0x7bff, 0xfbff}), Each(0x7bff));
+TEST(Sums, OfSixteenBitsAreRoundedAfterEachTerm) {
+  // 256 + 1 + 1 and 2048 + 1 + 1, where each 1 is lost.
+  EXPECT_THAT(sum<uint16_t>(Element::kBFloat16, {0x4380, 0x3f80, 0x3f80}), Each(0x4380));
+  EXPECT_THAT(sum<uint16_t>(Element::kFloat16, {0x6800, 0x3c00, 0x3c00}), Each(0x6800));
+  // The largest half, twice, is infinite.
+  EXPECT_THAT(sum<uint16_t>(Element::kFloat16, {0x7bff, 0x7bff, 0xfbff}), Each(0x7c00));
 }
 
 TEST(Sums, KeepDenormalsWhateverTheThreadsMode) {

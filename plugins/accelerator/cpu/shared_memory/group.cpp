@@ -126,8 +126,7 @@ void Group::join() {
   }
   if (!outcome.hindrance.empty() && outcome.one_node && table_.rank == 0) {
     host_.warn(outcome.hindrance +
-               "; using Gloo, which is slower and rounds 16-bit sums differently "
-               "(--cpu.collectives gloo asks for that)");
+               "; using Gloo, which is slower (--cpu.collectives gloo asks for that)");
   }
   host_.debug(c10::str("a group of ", table_.world_size, " ranks talks through ",
                        channel_ ? "shared memory" : "Gloo"));

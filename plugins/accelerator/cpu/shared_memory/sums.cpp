@@ -14,7 +14,6 @@ using Terms = std::span<const std::byte* const>;
 template <class T>
 struct Plain {
   using Stored = T;
-  using Wide = T;
   static T widen(T value) { return value; }
   static T narrow(T value) { return value; }
 };
@@ -35,7 +34,6 @@ uint32_t round_off(uint32_t bits, uint32_t dropped) {
 
 struct BFloat16 {
   using Stored = uint16_t;
-  using Wide = float;
 
   static float widen(uint16_t value) { return std::bit_cast<float>(uint32_t{value} << 16U); }
 
@@ -47,7 +45,6 @@ struct BFloat16 {
 
 struct Float16 {
   using Stored = uint16_t;
-  using Wide = float;
 
   static float widen(uint16_t value) {
     const uint32_t magnitude = (value & 0x7fffU) << 13U;
@@ -73,20 +70,22 @@ struct Float16 {
 template <class Format, size_t Count>
 [[gnu::always_inline]] inline void add_block(Terms terms, size_t start, std::byte* out) {
   using Stored = typename Format::Stored;
-  std::array<typename Format::Wide, Count> totals;
+  std::array<Stored, Count> totals;
   const Stored* values = reinterpret_cast<const Stored*>(terms.front()) + start;
-  for (size_t i = 0; i < Count; ++i) totals[i] = Format::widen(values[i]);
+  for (size_t i = 0; i < Count; ++i) totals[i] = values[i];
   for (const std::byte* term : terms.subspan(1)) {
     values = reinterpret_cast<const Stored*>(term) + start;
-    for (size_t i = 0; i < Count; ++i) totals[i] += Format::widen(values[i]);
+    for (size_t i = 0; i < Count; ++i) {
+      totals[i] = Format::narrow(Format::widen(totals[i]) + Format::widen(values[i]));
+    }
   }
   Stored* results = reinterpret_cast<Stored*>(out) + start;
-  for (size_t i = 0; i < Count; ++i) results[i] = Format::narrow(totals[i]);
+  for (size_t i = 0; i < Count; ++i) results[i] = totals[i];
 }
 
 template <class Format>
 [[gnu::always_inline]] inline void add_as(Terms terms, size_t bytes, std::byte* out) {
-  constexpr size_t kBlock = 256 / sizeof(typename Format::Wide);
+  constexpr size_t kBlock = 256 / sizeof(typename Format::Stored);
   const size_t count = bytes / sizeof(typename Format::Stored);
   size_t done = 0;
   for (; done + kBlock <= count; done += kBlock) add_block<Format, kBlock>(terms, done, out);
