@@ -57,6 +57,7 @@ void MediaRouter::send(media::Item item) {
     if (repeated && context_->status.activity == Activity::kBackward) return;
   }
   held_.push_back(std::move(item));
+  if (started_ && rank_ != 0) context_->requests.propose(Requests::kMedia);
   if (started_ && !held_before_validation_) deliver_own();
 }
 
@@ -69,8 +70,11 @@ void MediaRouter::before(const dsh_event& event) {
   const bool trains = context_->run().command == DSH_FIT;
   switch (event.type) {
     case DSH_EVENT_STEP_START:
+      in_step_ = true;
+      break;
     case DSH_EVENT_STEP_END:
-      in_step_ = event.type == DSH_EVENT_STEP_START;
+      in_step_ = false;
+      others_hold_items_ |= context_->requests.take(Requests::kMedia) != 0;
       break;
     case DSH_EVENT_EVAL_START:
       in_sanity_check_ = (event.flags & DSH_FLAG_SANITY) != 0;
@@ -80,6 +84,9 @@ void MediaRouter::before(const dsh_event& event) {
       if (!trains && event.batch % kBatchesBetweenDeliveries == 0) deliver_all();
       break;
     case DSH_EVENT_METRICS:
+      // Asking would cost every training row a round, so word of items comes with the gradients.
+      if (event.split != DSH_SPLIT_TRAIN || std::exchange(others_hold_items_, false)) deliver_all();
+      break;
     case DSH_EVENT_SAVE:
     case DSH_EVENT_RUN_END:
       deliver_all();

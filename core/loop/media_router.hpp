@@ -46,6 +46,7 @@ class MediaRouter : EventObserver {
   bool started_ = false;
   bool in_step_ = false;
   bool in_sanity_check_ = false;
+  bool others_hold_items_ = false;  // alike on all ranks
   // During a validation that a stop may yet undo: how many items were held before it.
   std::optional<size_t> held_before_validation_;
 };

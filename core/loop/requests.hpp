@@ -18,7 +18,9 @@ class Requests {
   // be joined with `or` like every other bit.
   static constexpr uint32_t kWhole = 1U << 7U;
   static constexpr uint32_t kWholeFinal = 1U << 8U;
-  static constexpr int kBits = 9;
+  // A rank has media for rank 0. The media's router takes it at the end of each step.
+  static constexpr uint32_t kMedia = 1U << 9U;
+  static constexpr int kBits = 10;
   // These wait for the end of the run. All others act at a boundary.
   static constexpr uint32_t kFinal = DSH_REQUEST_SAVE_FINAL | kWholeFinal;
 

@@ -113,10 +113,11 @@ typedef struct dsh_media_item {
 
 /* Only rank 0's instance is called, on [main], with the items of all ranks.
  *
- * Items come after every listener has had RUN_START, and at the latest before the next METRICS,
- * SAVE or RUN_END: so a sink that notes its position in SAVE can go back to it after a resume.
- * What is logged during RUN_END comes after it. Each rank's items keep their order, but a rank may
- * lag behind another. When a run fails, only rank 0's last items still come, before FAILURE. */
+ * Items come after every listener has had RUN_START, and at the latest before the next SAVE or
+ * RUN_END: so a sink that notes its position in SAVE can go back to it after a resume. What is
+ * logged during RUN_END comes after it. Each rank's items keep their order, but those of other
+ * ranks may come after their step's METRICS. When a run fails, only rank 0's last items still come,
+ * before FAILURE. */
 typedef struct dsh_media_sink {
   uint32_t size;
   /* The DSH_MEDIA_BITs of the kinds wanted. Asked once, before the first event. */
