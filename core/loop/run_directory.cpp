@@ -6,7 +6,9 @@
 #include <sstream>
 
 #include "core/job.hpp"
+#include "core/loop/views.hpp"
 #include "core/store/durable_file.hpp"
+#include "core/store/layout.hpp"
 
 namespace dshost {
 namespace {
@@ -18,7 +20,7 @@ constexpr const char* kConfigFile = "config.json";
 constexpr const char* kSummaryFile = "summary.json";
 constexpr const char* kHistoryFile = "metrics.jsonl";
 constexpr const char* kCheckpoints = "checkpoints";
-// Nothing else is ever moved: the directory may hold the user's own files.
+// Only these and the views are ever moved: the directory may hold the user's own files.
 constexpr std::array kRunFiles{kSummaryFile, kCheckpoints, kModelFile, kHistoryFile, kConfigFile};
 
 std::string read_text(const fs::path& path) {
@@ -40,6 +42,11 @@ void copy_durably(const fs::path& folder, const fs::path& target) {
   fs::copy(folder, target, fs::copy_options::recursive);
   for (const auto& entry : fs::recursive_directory_iterator(target)) store::sync_path(entry.path());
   store::sync_path(target);
+}
+
+std::vector<const char*> with_views(std::vector<const char*> names, const fs::path& folder) {
+  std::ranges::copy(find_views(folder), std::back_inserter(names));
+  return names;
 }
 
 fs::path unused_path(const fs::path& folder, const std::string& stem) {
@@ -101,8 +108,9 @@ bool RunDirectory::holds(const store::Checkpoint& checkpoint) const {
 }
 
 bool RunDirectory::is_unused() const {
-  return std::ranges::none_of(kRunFiles,
-                              [&](const char* name) { return has_content(path_ / name); });
+  return find_views(path_).empty() && std::ranges::none_of(kRunFiles, [&](const char* name) {
+           return has_content(path_ / name);
+         });
 }
 
 // The same command, dead before its first checkpoint: starting again makes all of it anew.
@@ -137,7 +145,7 @@ void RunDirectory::claim_for_evaluation() const {
   // Only an earlier evaluation's files may be replaced.
   const fs::path& folder = context_->job.output_dir;
   const fs::path mark = folder / ".evaluation";
-  for (const char* name : {kConfigFile, kSummaryFile, kHistoryFile}) {
+  for (const char* name : with_views({kConfigFile, kSummaryFile, kHistoryFile}, folder)) {
     if (fs::exists(mark) || !fs::exists(folder / name)) continue;
     throw UsageError((folder / name).string() + " would be lost; use another --run-dir");
   }
@@ -157,7 +165,7 @@ void RunDirectory::begin() const {
 void RunDirectory::set_aside_run() const {
   const fs::path target = unused_path(path_ / "set-aside", "run");
   fs::create_directory(target);
-  for (const char* name : kRunFiles) {
+  for (const char* name : with_views({kRunFiles.begin(), kRunFiles.end()}, path_)) {
     if (fs::exists(path_ / name)) fs::rename(path_ / name, target / name);
   }
   if (fs::exists(path_ / kRunIdFile)) fs::rename(path_ / kRunIdFile, target / kRunIdFile);
@@ -166,16 +174,19 @@ void RunDirectory::set_aside_run() const {
 
 // A run that goes back writes another future. The one that it had is kept.
 void RunDirectory::set_aside_future(int64_t step) const {
-  const std::vector<fs::path> moved = store_.set_aside_after(step);
+  const auto steps = store::find_steps(path_ / kCheckpoints);
   const auto summary = finished_summary();
   const bool had_finished_later = summary && summary->at("step") > step;
-  if (moved.empty() && !had_finished_later) return;
+  if (steps.upper_bound(step) == steps.end() && !had_finished_later) return;
 
   const fs::path target = unused_path(path_ / "set-aside", "after-step-" + std::to_string(step));
   fs::create_directory(target);
-  for (const char* name : {kHistoryFile, kConfigFile, kSummaryFile}) {
-    if (fs::exists(path_ / name)) fs::copy_file(path_ / name, target / name);
+  for (const char* name : with_views({kHistoryFile, kConfigFile, kSummaryFile}, path_)) {
+    if (fs::exists(path_ / name))
+      fs::copy(path_ / name, target / name, fs::copy_options::recursive);
   }
+  // Only now, or a start that failed to copy would leave the next one no sign of a future to keep.
+  const std::vector<fs::path> moved = store_.set_aside_after(step);
   if (had_finished_later) fs::rename(path_ / kModelFile, target / kModelFile);
   context_->host.warn("going back to step " + std::to_string(step) + "; what came after it is in " +
                       target.string() +

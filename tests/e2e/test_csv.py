@@ -47,7 +47,7 @@ def test_a_file_that_is_not_this_runs_is_kept(tmp_path):
     first = fit(tmp_path, *BASE).rows
     run = fit(tmp_path, *BASE, "--resume", "never", "--optim.lr", 0.1)
     assert (tmp_path / "metrics.earlier-1.csv").read_text() == "mine"
-    assert table(run, "metrics.earlier-2.csv") == first
+    assert table(run, "set-aside/run-1/metrics.csv") == first
     assert table(run) == run.rows
 
 

@@ -15,9 +15,9 @@ SAVING = [*BASE, "--plugin", "scripted", "--plugin", "ckpt", "--ckpt.every", "4"
 ODD = '=../a "b",\\c\t%s/é損\x01\n'
 
 
-def index(directory, name=None, file="index.jsonl"):
+def index(directory, name=None):
     """The items without their times, which alone may differ between equal runs."""
-    items = map(json.loads, (directory / "media" / file).read_bytes().splitlines())
+    items = map(json.loads, (directory / "media" / "index.jsonl").read_bytes().splitlines())
     return [
         {key: value for key, value in item.items() if key != "time"}
         for item in items
@@ -94,6 +94,15 @@ def test_every_rank_is_heard_across_a_change_in_their_number(tmp_path):
     assert set(run.series("wants_images")) == {1}
 
 
+@pytest.mark.parametrize("checks", ["now", "late"])
+def test_other_ranks_are_heard_without_a_validation_or_checkpoint(tmp_path, checks):
+    options = ["toy", "--devices", 2, "--max-steps", 12, "--limit-val-batches", 0, "--log-every", 2]
+    options += ["--plugin", "gallery", "--gallery.every-rank=true", "--gallery.every", 4]
+    options += ["--plugin", "scripted", "--scripted.kill-at", 8, "--check-steps", checks]
+    fit(tmp_path, *options, status=1)
+    assert [item["value"] for item in index(tmp_path, "scalar") if item["rank"] == 1][:1] == [401]
+
+
 def test_a_kill_repeats_nothing_and_loses_nothing(tmp_path, unbroken):
     fit(tmp_path, *SAVING, "--scripted.kill-at", 11, status=1)
     assert index(tmp_path)[-1]["step"] == 10
@@ -108,15 +117,6 @@ def test_a_validation_that_runs_again_logs_once(tmp_path):
     fit(tmp_path, *SAVING, "--gallery.moments=true")
     steps = [item["step"] for item in index(tmp_path, "moment") if item["text"] == "validation"]
     assert steps == [4, 8, 12]
-
-
-def test_a_new_run_in_the_directory_keeps_the_media_of_the_old_one(tmp_path):
-    fit(tmp_path, *BASE)
-    before = index(tmp_path)
-    fit(tmp_path, *BASE, "--resume", "never", "--gallery.every", 5)
-    assert {item["step"] for item in index(tmp_path)} == {5, 10}
-    assert index(tmp_path, file="index.earlier-1.jsonl") == before
-    assert all((tmp_path / "media" / item["file"]).exists() for item in before if "file" in item)
 
 
 def test_odd_names_and_text_stay_text_and_name_no_path(tmp_path):

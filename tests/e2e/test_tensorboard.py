@@ -182,13 +182,6 @@ def test_a_checkpoint_made_without_the_plugin_cuts_by_step(tmp_path):
     assert steps == [1, 2, 3, *range(7, 13)]
 
 
-def test_a_new_run_in_the_directory_sets_the_old_events_aside(tmp_path):
-    before = logged_curve(fit(tmp_path, *BASE), "train/loss")
-    run = fit(tmp_path, *BASE, "--resume", "never", "--optim.lr", 0.1)
-    assert curve(read(tmp_path / "tensorboard"), "train/loss") == logged_curve(run, "train/loss")
-    assert curve(read(tmp_path / "set-aside" / "tensorboard-1"), "train/loss") == before
-
-
 def test_testing_a_run_adds_its_latest_result_beside_the_training(tmp_path):
     run = fit(tmp_path, *BASE)
     for batches in (1, 2):

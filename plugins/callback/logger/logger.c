@@ -116,10 +116,8 @@ static dsh_error* start(Logger* logger, bool resumed) {
       !media_folder_init(media, directory)) {
     return file_error(logger, directory);
   }
-  /* Without a history, as after the core has set a run aside, the other files are not this run's.
-   */
-  if (access(logger->path, F_OK) != 0 &&
-      !(keep_as_earlier(logger->csv.path) && keep_as_earlier(media->index_path))) {
+  /* Without the history that it is made from, a table could not be made again. */
+  if (access(logger->path, F_OK) != 0 && !keep_as_earlier(logger->csv.path)) {
     return file_error(logger, directory);
   }
   if (!open_rewound(logger, &logger->history, logger->path, &logger->history_end, resumed)) {

@@ -10,7 +10,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// A name is the prefix, ten digits of seconds, the maker, and the run's id.
+// A name is the prefix, ten digits of seconds, the maker, and what the file holds.
 constexpr std::string_view kPrefix = "events.out.tfevents.";
 constexpr size_t kDigits = 10;
 constexpr std::string_view kMaker = ".dshost.";
@@ -31,8 +31,7 @@ int64_t time_in(const std::string& name) {
 
 }  // namespace
 
-EventFolder::EventFolder(fs::path path, std::string run_id)
-    : path_(std::move(path)), run_id_(std::move(run_id)) {
+EventFolder::EventFolder(fs::path path) : path_(std::move(path)) {
   std::error_code absent;
   for (const auto& entry : fs::directory_iterator(path_, absent)) {
     const std::string name = entry.path().filename();
@@ -44,7 +43,7 @@ fs::path EventFolder::settings_file() const { return path_ / name_of(0, "hparams
 
 fs::path EventFolder::next_file(double time) const {
   const int64_t newest = files_.empty() ? 0 : files_.rbegin()->first;
-  return path_ / name_of(std::max(static_cast<int64_t>(time), newest + 1), run_id_);
+  return path_ / name_of(std::max(static_cast<int64_t>(time), newest + 1), "values");
 }
 
 bool EventFolder::holds(const std::optional<Mark>& mark) const {
@@ -52,22 +51,6 @@ bool EventFolder::holds(const std::optional<Mark>& mark) const {
   const auto found = files_.find(time_in(mark->file));
   return found != files_.end() && found->second == mark->file &&
          fs::file_size(path_ / mark->file) >= mark->length;
-}
-
-bool EventFolder::is_of_another_run(const std::optional<Mark>& mark) const {
-  if (files_.empty() || holds(mark)) return false;
-  const auto& [time, name] = *files_.rbegin();
-  return name != name_of(time, run_id_);
-}
-
-fs::path EventFolder::move_to(const fs::path& stem) const {
-  fs::create_directories(stem.parent_path());
-  for (int number = 1;; ++number) {
-    fs::path target = stem.string() + "-" + std::to_string(number);
-    if (fs::exists(target)) continue;
-    fs::rename(path_, target);
-    return target;
-  }
 }
 
 // Cutting is what makes one curve under every loader: each has its own rule for steps that come

@@ -18,16 +18,11 @@ struct Mark {
 class EventFolder {
  public:
   // Lists the files that are there. Other programs' files are never touched.
-  EventFolder(std::filesystem::path path, std::string run_id);
+  explicit EventFolder(std::filesystem::path path);
 
-  [[nodiscard]] const std::filesystem::path& path() const { return path_; }
   [[nodiscard]] std::filesystem::path settings_file() const;
   // Loaders read in order of name, so it comes after every file there, whatever the clock says.
   [[nodiscard]] std::filesystem::path next_file(double time) const;
-
-  [[nodiscard]] bool is_of_another_run(const std::optional<Mark>& mark) const;
-  // Renames the folder to the first free `stem`-N, which it returns.
-  std::filesystem::path move_to(const std::filesystem::path& stem) const;
 
   // Drops what came after the mark or, if that is not to be found, after the step.
   void rewind(const std::optional<Mark>& mark, int64_t step) const;
@@ -38,7 +33,6 @@ class EventFolder {
   void cut(const std::string& file, uint64_t length) const;
 
   std::filesystem::path path_;
-  std::string run_id_;
   std::map<int64_t, std::string> files_;  // by the time in their names
 };
 

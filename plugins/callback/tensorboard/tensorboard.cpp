@@ -3,7 +3,6 @@
 #include <chrono>
 #include <dshost/sdk/media.hpp>
 #include <dshost/sdk/state.hpp>
-#include <fstream>
 #include <nlohmann/json.hpp>
 
 #include "event_file.hpp"
@@ -20,14 +19,6 @@ constexpr uint64_t kMostBytesHeld = uint64_t{64} << 20;
 
 double now() {
   return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
-}
-
-// It changes when the directory is given to another run.
-std::string read_run_id(const fs::path& run_directory) {
-  std::string id;
-  std::ifstream(run_directory / ".run-id") >> id;
-  std::erase_if(id, [](unsigned char c) { return std::isxdigit(c) == 0; });
-  return id.empty() ? "0" : id;
 }
 
 class TensorBoard : public MediaSink {
@@ -68,9 +59,13 @@ class TensorBoard : public MediaSink {
     fs::path path = root / "tensorboard";
     if (is_part_of_a_run_) path /= output.filename();
 
-    const EventFolder folder(path, read_run_id(root));
+    const EventFolder folder(path);
     try {
-      make_way(folder, root, resumed);
+      if (resumed) {
+        folder.rewind(mark_, run().progress->step);
+      } else {
+        folder.clear();
+      }
     } catch (const std::exception& error) {
       host().warn("earlier events may show beside this run's: " + std::string(error.what()));
     }
@@ -83,17 +78,6 @@ class TensorBoard : public MediaSink {
     events_.emplace(folder.next_file(now()));
     events_->add(version_event(now()));
     write(restart_event({now(), resumed ? run().progress->step + 1 : 0}));
-  }
-
-  void make_way(const EventFolder& folder, const fs::path& root, bool resumed) const {
-    if (!is_part_of_a_run_ && folder.is_of_another_run(mark_)) {
-      const fs::path target = folder.move_to(root / "set-aside" / "tensorboard");
-      host().info("moved the earlier run's events to " + target.string());
-    } else if (resumed) {
-      folder.rewind(mark_, run().progress->step);
-    } else {
-      folder.clear();
-    }
   }
 
   [[nodiscard]] json hyperparameters() const {

@@ -75,17 +75,16 @@ TEST_F(TensorBoardFile, CuttingByStepKeepsOnlySoundRecords) {
 }
 
 TEST_F(TensorBoardFile, TheNextSortsLastEvenIfTheClockWentBack) {
-  const auto first = EventFolder(folder, "a").next_file(2e9);
+  const auto first = EventFolder(folder).next_file(2e9);
   write(first, 1);
-  EXPECT_GT(EventFolder(folder, "a").next_file(1e9), first);
-  EXPECT_LT(EventFolder(folder, "a").settings_file(), first);
+  EXPECT_GT(EventFolder(folder).next_file(1e9), first);
+  EXPECT_LT(EventFolder(folder).settings_file(), first);
 }
 
 TEST_F(TensorBoardFile, OtherProgramsFilesAreLeftAlone) {
   const auto theirs = folder / "events.out.tfevents.1700000000.host.1.0";
   const std::string before = write(theirs, 3);
-  const EventFolder events(folder, "a");
-  EXPECT_FALSE(events.is_of_another_run(std::nullopt));
+  const EventFolder events(folder);
   events.clear();
   EXPECT_EQ(contents(theirs), before);
 }
