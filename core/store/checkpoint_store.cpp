@@ -3,6 +3,7 @@
 #include <dshost/run.h>
 
 #include <dshost/sdk/safetensors.hpp>
+#include <ranges>
 #include <utility>
 
 #include "core/store/checkpoint_folder.hpp"
@@ -39,8 +40,7 @@ std::optional<Checkpoint> open_if_sound(int64_t step, const fs::path& path) {
 // One of a newer format is thrown: to pass over it would silently go back to older weights.
 std::optional<Checkpoint> newest_sound(const std::map<int64_t, fs::path>& steps, bool to_resume,
                                        const Warn& warn) {
-  for (auto newest = steps.rbegin(); newest != steps.rend(); ++newest) {
-    const auto& [step, path] = *newest;
+  for (const auto& [step, path] : std::views::reverse(steps)) {
     try {
       Checkpoint checkpoint = open_step(step, path);
       if (to_resume && !checkpoint.can_resume()) continue;
