@@ -1,6 +1,7 @@
 #include "core/store/diff.hpp"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstring>
@@ -100,10 +101,14 @@ void add_leaves(const std::string& name, const json& value, Facts& facts) {
   }
 }
 
-// What differs even between equal runs: where they are, their timings, and so their log's length.
+// What differs even between equal runs: where they are, their timings, and how far their logs are.
 bool is_incidental(const std::string& name) {
-  return name == "setting run-dir" || name.starts_with("progress last_metrics") ||
-         name.starts_with("progress step_values") || name == "tensor state/logger/length";
+  constexpr std::array kPrefixes{"progress last_metrics", "progress step_values",
+                                 "tensor state/logger/", "tensor state/mlflow/",
+                                 "tensor state/tensorboard/"};
+  return name == "setting run-dir" || std::ranges::any_of(kPrefixes, [&](const char* prefix) {
+           return name.starts_with(prefix);
+         });
 }
 
 // Everything but the tensors' values, as text by name.

@@ -55,7 +55,7 @@ def bench_runtime(folder: Path, rounds: int) -> None:
     steps = 100_000
     callbacks = ["ckpt", "early-stop", "tensorboard"]  # beside progress and logger
     job = [BUILD / "tests/lib/empty.so", *(f"--plugin={name}" for name in callbacks)]
-    job += ["--early-stop.metric", "train/loss", "--early-stop.patience", steps]
+    job += ["--early-stop.monitor", "train/loss", "--early-stop.patience", steps]
     whole, bare = [], []
     for _ in range(rounds):
         run = dshost(folder, *job, "--max-steps", steps, "--model.bare-steps", steps)
