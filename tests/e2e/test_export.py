@@ -94,7 +94,7 @@ def test_clipping_matches_lightning(model, tmp_path):
     [
         ("--batch-size", 3),
         ("--plugin", "ddp", "--batch-size", 2),
-        ("--plugin", "zero1"),
+        ("--plugin", "zero1", "--check-steps", "late"),
         ("--plugin", "zero2", "--batch-size", 3),
     ],
     ids=["accumulation", "ddp", "zero1", "zero2"],

@@ -67,9 +67,9 @@ def _first_difference(program: Program, run: Runner, sizes: Sizes, eager: Outcom
         scale = max(_norm(wanted), least_gradient if is_gradient else 0.1)
         allowed = scale * (tolerance if is_exact else _16_BIT_TOLERANCE)
         allowed += 3 * _norm(wanted.double() - precise.double())
-        error = _norm(got.double() - wanted.double())
-        if error > allowed or (wanted.isfinite() & ~got.isfinite()).any():
-            return f"{name} is off by {error:.3g} in {_norm(wanted):.3g}"
+        gap = _norm(got.double() - wanted.double())
+        if gap > allowed or (wanted.isfinite() & ~got.isfinite()).any():
+            return f"{name} is off by {gap:.3g} in {_norm(wanted):.3g}"
     return None
 
 

@@ -16,7 +16,7 @@ import torch.utils.deterministic
 from torch import Tensor
 from torch._inductor import cpp_builder, cpu_vec_isa, decomposition, lowering
 from torch.fx import GraphModule
-from torchgen.aoti.fallback_ops import inductor_fallback_ops
+from torchgen.aoti.fallback_ops import inductor_fallback_ops  # type: ignore[import-untyped]
 
 from dshost.export.processor import Processor
 

@@ -47,7 +47,7 @@ class _Trainer(Unavailable):
         if "max-epochs" in settings:
             self.max_epochs = int(settings["max-epochs"])
 
-    def __bool__(self) -> bool:
+    def __bool__(self, *_: object) -> bool:
         return True
 
     def plan(self, loader: Any) -> None:
@@ -125,7 +125,8 @@ def _step(model: Any, owner: Any, split: str, method: Callable[..., Any], traine
             base,
             global_step=clock[0],
             current_epoch=clock[1],
-            **{name: Unavailable(f"self.{name}", absent) for name in ("logger", "loggers")},
+            logger=Unavailable("self.logger", absent),
+            loggers=Unavailable("self.loggers", absent),
         )
         with properties, _attached(model, trainer, logged):
             batch = owner.on_after_batch_transfer(owner.on_before_batch_transfer(batch, 0), 0)

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch._inductor.package import package_aoti
+from torch._inductor.package.package import package_aoti
 
 from dshost.export.graphs import Graph
 from dshost.export.optimizers import Optimization

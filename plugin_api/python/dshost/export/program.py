@@ -111,7 +111,8 @@ class Program:
 
     def _number(self, name: str, value: Any) -> Tensor:
         if isinstance(value, int | float | torch.SymInt | torch.SymFloat):
-            return torch.scalar_tensor(value, dtype=torch.float32, device=self.device)
+            number: Any = value  # the stubs do not know that it may be symbolic
+            return torch.scalar_tensor(number, dtype=torch.float32, device=self.device)
         if not isinstance(value, Tensor) or value.numel() != 1:
             raise self.refusal(f"{name} is not one number", "Give its mean over the batch.")
         return value.detach().reshape(()).to(self.device, torch.float32)
