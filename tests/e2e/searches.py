@@ -35,6 +35,11 @@ class Search:
     def best(self):
         return json.loads((self.directory / "best.json").read_text())
 
+    @property
+    def status(self):
+        file = self.directory / "summary.json"
+        return json.loads(file.read_text())["status"] if file.exists() else None
+
     def run(self, number):
         return Run(self.directory / "trials" / f"{number:04d}")
 

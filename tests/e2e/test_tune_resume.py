@@ -41,6 +41,7 @@ def test_an_interrupted_search_resumes_its_trial_from_its_checkpoint(tmp_path, u
         assert stopped.states == ["finished", "stopped"]
         assert processes_naming(directory) == []
         assert "run the same command to resume" in stopped.stderr
+    assert stopped.status == (None if number == signal.SIGKILL else "stopped")
     wait_until(lambda: not processes_naming(directory), PATIENCE)
     assert stopped.run(1).summary["status"] == "stopped"
     (step,) = stopped.run(1).checkpoints
@@ -50,6 +51,27 @@ def test_an_interrupted_search_resumes_its_trial_from_its_checkpoint(tmp_path, u
     log = (resumed.run(1).directory / "logs" / "rank-0.log").read_text()
     assert f"resuming from {resumed.run(1).directory}/checkpoints/step-{step:08d}" in log
     assert outcome(resumed) == unbroken
+    assert resumed.status == "finished"
+
+
+@pytest.mark.parametrize(
+    ("edited", "cause"), [('{"seed": 7}', "seed was 0, is 7"), ('{"seed":', "base.json")]
+)
+def test_a_config_file_that_is_edited_mid_search_reaches_no_trial(
+    tmp_path, unbroken, edited, cause
+):
+    gate, config = Gate(tmp_path, step=15), tmp_path / "base.json"
+    directory, arguments = tmp_path / "s", (*TOY, *gate.arguments, "--config", config)
+    config.write_text("{}")
+    with searching(directory, RATES, OPTIONS, arguments) as driver:
+        driver.wait_until(lambda: gate.pid(0))
+        config.write_text(edited)
+        gate.open()
+        stopped = driver.finish(2)
+    assert cause in stopped.stderr.partition("has changed under the search")[2]
+    assert (stopped.states, stopped.status) == (["finished"], "failed")
+    config.write_text("{}")
+    assert outcome(search(directory, RATES, OPTIONS, arguments)) == unbroken
 
 
 def test_a_second_driver_is_refused_and_a_successor_waits_for_orphans(tmp_path, unbroken):

@@ -161,6 +161,7 @@ def test_a_faulty_option_is_named(words, cause):
             "postgresql://db:5432/x?user=me&password=p@w",
             "postgresql://db:5432/x?user=me&password=***",
         ),
+        ("mssql+pyodbc:///?odbc_connect=UID%3Dme%3BPWD%3Dpw", "mssql+pyodbc:///?odbc_connect=***"),
         ("mysql://me@db:3306/x", "mysql://me@db:3306/x"),
         ("sqlite:////data/a:b@c.db", "sqlite:////data/a:b@c.db"),
     ],

@@ -82,6 +82,30 @@ def test_a_trial_whose_sampling_was_cut_short_gets_the_rest_of_its_values():
     assert (trial.state, trial.params.keys()) == ("waiting", SPACE.keys())
 
 
+@pytest.mark.parametrize("write", ["set_trial_intermediate_value", "set_trial_user_attr"])
+def test_a_report_that_was_cut_short_stores_no_step_without_its_value(monkeypatch, write):
+    def open_study():
+        return Study(storage, "s", SPACE, GOAL, Method("tpe", 0, "asha", 1, 3))
+
+    def die(*_):
+        raise KeyboardInterrupt
+
+    storage = optuna.storages.InMemoryStorage()
+    study = open_study()
+    trial = study.ask()
+    study.record(trial, 1, 10, 0.9)
+    monkeypatch.setattr(storage, write, die)
+    with pytest.raises(KeyboardInterrupt):
+        study.record(trial, 2, 20, 0.5)
+    monkeypatch.undo()
+
+    study = open_study()
+    (trial,) = study.load()
+    assert trial.step == 10
+    study.record(trial, 2, 20, 0.5)
+    assert (trial.step, trial.values) == (20, {1: 0.9, 2: 0.5})
+
+
 def test_the_table_fits_any_terminal_and_keeps_the_running_and_the_best_trial():
     chance = random.Random(0)
     for _ in range(300):

@@ -1,9 +1,10 @@
-"""Has dshost check a space against the plugins' manifests, before any trial starts."""
+"""Has dshost check a space against the plugins' manifests, before a trial starts."""
 
 import re
 from pathlib import Path
 
 from dshost.tune.command import RESERVED, Command, Settings, as_text
+from dshost.tune.directory import changed_settings
 from dshost.tune.errors import UsageError
 from dshost.tune.space import Point, Range, Space, canonical, extremes
 
@@ -19,7 +20,7 @@ def check_space(space: Space, file: Path, command: Command) -> Settings:
     for key in space:
         if reason := (RESERVED | NOT_SETTINGS).get(key):
             raise UsageError(f"{file}: {key!r} cannot be searched: {reason}")
-    first = {key: extremes(dimension)[0] for key, dimension in space.items()}
+    first = first_point(space)
     try:
         settings = command.resolve(first)
     except UsageError as error:
@@ -41,6 +42,18 @@ def check_space(space: Space, file: Path, command: Command) -> Settings:
                 raise UsageError(f"{file}: {key!r} {problem}") from None
             check_recorded(key, point, resolved, file)
     return settings
+
+
+def changes_since(settings: Settings, space: Space, command: Command) -> list[str]:
+    """Each trial reads the config files and plugins anew, and they may be edited meanwhile."""
+    try:
+        return changed_settings(settings, command.resolve(first_point(space)))
+    except UsageError as error:
+        return [f"dshost refuses its arguments: {error}"]
+
+
+def first_point(space: Space) -> Point:
+    return {key: extremes(dimension)[0] for key, dimension in space.items()}
 
 
 def blame(error: str, point: Point, file: Path, command: Command) -> UsageError:

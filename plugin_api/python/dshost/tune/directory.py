@@ -32,25 +32,26 @@ def write_json(path: Path, content: Any) -> None:
     partial.replace(path)
 
 
-def list_changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    def differences(
-        old: dict[str, Any], new: dict[str, Any], keys: set[str]
-    ) -> list[tuple[str, str]]:
-        def show(side: dict[str, Any], key: str) -> str:
-            return json.dumps(side[key], ensure_ascii=False) if key in side else "absent"
+def differences(owner: str, old: dict[str, Any], new: dict[str, Any], keys: set[str]) -> list[str]:
+    def show(side: dict[str, Any], key: str) -> str:
+        return json.dumps(side[key], ensure_ascii=False) if key in side else "absent"
 
-        changed = [key for key in sorted(keys) if old.get(key) != new.get(key)]
-        return [(key, f"was {show(old, key)}, is {show(new, key)}") for key in changed]
+    changed = [key for key in sorted(keys) if old.get(key) != new.get(key)]
+    return [f"{owner}{key} was {show(old, key)}, is {show(new, key)}" for key in changed]
 
-    own = differences(before, now, now.keys() - {"space", "settings"})
-    space = differences(before["space"], now["space"], {*before["space"], *now["space"]})
+
+def changed_settings(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
     # A setting on one side alone came with another plugin, or with a newer dshost.
-    shared = before["settings"].keys() & now["settings"].keys()
-    settings = differences(before["settings"], now["settings"], shared - {*MACHINE_SETTINGS})
+    shared = before.keys() & now.keys()
+    return differences("dshost's ", before, now, shared - {*MACHINE_SETTINGS})
+
+
+def list_changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    searched = {*before["space"], *now["space"]}
     return [
-        *(f"--{key} {change}" for key, change in own),
-        *(f"the space's {key} {change}" for key, change in space),
-        *(f"dshost's {key} {change}" for key, change in settings),
+        *differences("--", before, now, now.keys() - {"space", "settings"}),
+        *differences("the space's ", before["space"], now["space"], searched),
+        *changed_settings(before["settings"], now["settings"]),
     ]
 
 
@@ -62,6 +63,7 @@ class SearchDirectory:
         self.definition = self.path / "search.json"
         self.database = self.path / "optuna.db"
         self.best = self.path / "best.json"
+        self.summary = self.path / "summary.json"
         self.trials = self.path / "trials"
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -78,7 +80,7 @@ class SearchDirectory:
     def name_for(self, definition: dict[str, Any]) -> str:
         """The name of this very search if it was begun here before, or else a new one."""
         if not self.definition.exists():
-            for taken in (self.trials, self.best, self.path / "config.json"):
+            for taken in (self.trials, self.best, self.summary, self.path / "config.json"):
                 if taken.exists():
                     raise UsageError(f"{taken} belongs to no search; choose another --dir")
             return f"search-{uuid.uuid4().hex[:12]}"
@@ -100,6 +102,11 @@ class SearchDirectory:
         if not self.definition.exists():
             write_json(self.definition, {"format": FORMAT, "name": name, **definition})
         self.trials.mkdir(exist_ok=True)
+        self.summary.unlink(missing_ok=True)
+
+    def end(self, status: str) -> None:
+        """As in a run's directory, the summary is absent after a kill."""
+        write_json(self.summary, {"status": status})
 
     def trial(self, number: int) -> Path:
         return self.trials / f"{number:04d}"

@@ -4,11 +4,12 @@ import os
 import time
 from argparse import Namespace
 from dataclasses import asdict, replace
+from functools import partial
 
 from optuna.exceptions import StorageInternalError
 
 from dshost.tune.best import test_best, write_best
-from dshost.tune.check import check_space
+from dshost.tune.check import changes_since, check_space
 from dshost.tune.command import Command, Settings, as_flags
 from dshost.tune.directory import SearchDirectory
 from dshost.tune.display import Display
@@ -33,7 +34,8 @@ def drive(options: Namespace, url: StorageUrl | None) -> int:
     settings = check_space(space, options.space, command)
     goal = Goal(options.metric, options.mode, options.score)
     method = Method(options.sampler, options.seed, options.pruner, options.grace, options.reduction)
-    plan = Plan(space, goal, count_trials(options, space), options.keep)
+    list_changes = partial(changes_since, settings, space, command)
+    plan = Plan(space, goal, count_trials(options, space), options.keep, list_changes)
     needs = needs_of(options, space, settings)
     address = options.backend == "ray" and (options.ray_address or os.environ.get("RAY_ADDRESS"))
     if not address:
@@ -71,7 +73,13 @@ def drive(options: Namespace, url: StorageUrl | None) -> int:
         moved = directory.set_aside()
         study.delete()
         raise type(search.hopeless)(f"{search.hopeless}\nThe trials' logs are in {moved}")
-    return conclude(search, command, None if address else needs, tests=not options.no_test)
+    try:
+        status = conclude(search, command, None if address else needs, tests=not options.no_test)
+    except SearchError:
+        directory.end("failed")
+        raise
+    directory.end("finished" if status == FINISHED else "stopped")
+    return status
 
 
 def count_trials(options: Namespace, space: Space) -> int:
@@ -127,5 +135,10 @@ def conclude(search: Search, command: Command, needs: Needs | None, tests: bool)
             raise SearchError(f"every trial failed or diverged; the first: {first}")
         if not tests or test_best(search, best, command, needs):
             return FINISHED
+    if search.changes:
+        raise UsageError(
+            "\n  ".join(["a config file or plugin has changed under the search:", *search.changes])
+            + "\nTake the changes back, and run the same command to resume"
+        )
     search.display.say("stopped; run the same command to resume")
     return QUIT if search.signals.quit else STOPPED

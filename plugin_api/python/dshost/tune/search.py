@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter, deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import takewhile
 
@@ -25,6 +26,7 @@ class Plan:
     goal: Goal
     trials: int
     keep: int | None
+    list_changes: Callable[[], list[str]]  # to dshost's settings, since the search was checked
 
 
 class Search:
@@ -47,13 +49,14 @@ class Search:
                 f"{directory.database.name} or the database, or choose another --dir"
             )
         self.hopeless: SearchError | None = None  # what any trial would end with
+        self.changes: list[str] = []  # why no further trial would be one of this search
         self._queue = deque(trial for trial in self.trials if not trial.has_ended)
         self._alive: set[int] = set()
         self._interruptions: Counter[int] = Counter()
 
     @property
     def is_stopping(self) -> bool:
-        return self.signals.stop or self.hopeless is not None
+        return self.signals.stop or self.hopeless is not None or bool(self.changes)
 
     @property
     def has_next(self) -> bool:
@@ -91,6 +94,10 @@ class Search:
         if not trial.has_ended:
             self._settle(trial, ending)
         self.drop_checkpoints()
+        if not self.is_stopping:
+            changes = self.plan.list_changes()
+            # A signal for the search may have ended the check too.
+            self.changes = [] if self.signals.stop else changes
 
     def change(self, trial: Trial, state: State) -> None:
         trial.state = state

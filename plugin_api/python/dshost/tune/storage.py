@@ -6,7 +6,8 @@ from urllib.parse import unquote
 
 VARIABLE = "DSHOST_TUNE_STORAGE"
 IN_AUTHORITY = re.compile(r"(://[^:/]*:)(.*)(?=@)", re.DOTALL)
-IN_QUERY = re.compile(r"([?&;][^=&;]*(?:pass|pwd|secret|token)[^=&;]*=)([^&]*)", re.IGNORECASE)
+SECRET_WORDS = "pass|pwd|secret|token|odbc_connect"  # the last holds a whole connection string
+IN_QUERY = re.compile(rf"([?&;][^=&;]*(?:{SECRET_WORDS})[^=&;]*=)([^&]*)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)

@@ -122,11 +122,13 @@ class Study:
 
     def record(self, trial: Trial, validation: int, step: int, value: float) -> None:
         """A resumed trial repeats what came after its checkpoint. The first report stands."""
-        if validation in trial.values:
-            return
-        trial.values[validation], trial.step = value, step
-        self._open[trial.number].set_user_attr("dshost", {"step": step})
-        self._open[trial.number].report(value, validation)
+        if validation not in trial.values:
+            trial.values[validation] = value
+            self._open[trial.number].report(value, validation)
+        # After the value: a trial that ends at its stored step is taken to have its score.
+        if step > trial.step:
+            trial.step = step
+            self._open[trial.number].set_user_attr("dshost", {"step": step})
 
     def should_prune(self, trial: Trial) -> bool:
         return self._open[trial.number].should_prune()
