@@ -27,10 +27,17 @@ Optimizer::Optimizer(Context& context, const Network& network, size_t index)
   if (decay != 1 && top == 0) {
     throw UsageError("--optim.layer-decay needs a model that numbers its layers");
   }
+  const std::string metric =
+      network.objectives().optimizers.size() > 1 ? "lr/" + identity_->name : "lr";
+  rate_scales_[metric] = 1;
+  if (index == 0) rate_scales_["lr"] = 1;
   for (const Weight& weight : network.weights()) {
-    if (weight.optimizer != index || weight.pass == DSH_NO_PASS || weight.slice == nullptr)
-      continue;
+    if (weight.optimizer != index || weight.pass == DSH_NO_PASS) continue;
     Member member{&weight, weight.rate_scale * std::pow(decay, top - weight.layer)};
+    // Other ranks' weights too, since rows are alike on all.
+    if (member.rate_scale != 1)
+      rate_scales_[c10::str(metric, "/x", member.rate_scale)] = member.rate_scale;
+    if (weight.slice == nullptr) continue;
     const at::Tensor values = borrow(weight.slice->values);
     std::generate_n(std::back_inserter(member.slots), slot_names_.size(),
                     [&] { return values.new_zeros(values.sizes()); });
@@ -54,6 +61,10 @@ void Optimizer::plan(int64_t steps, int64_t epochs) {
         ", so the last rate will be ", rate_at(length - 1, total), "; to stretch it, pass --",
         schedule_scope_, ".total ", length, " --allow-changes"));
   }
+}
+
+void Optimizer::report_rates(Row& row) const {
+  for (const auto& [name, scale] : rate_scales_) row[name] = last_rate_ * scale;
 }
 
 double Optimizer::rate_at(int64_t done, int64_t total) const {

@@ -28,7 +28,8 @@ class Optimizer {
   void update(const at::Tensor& skip);
   // The last update turned out to be skipped.
   void take_back();
-  [[nodiscard]] double last_rate() const { return last_rate_; }
+  // The last update's rate, and that of each group with a scale of its own.
+  void report_rates(Row& row) const;
 
   [[nodiscard]] bool obeys_skip() const { return rule_->obeys_skip != 0; }
 
@@ -63,6 +64,7 @@ class Optimizer {
   std::vector<Member> members_;
   ScheduleState* schedule_state_ = nullptr;  // from `plan` on
   double last_rate_ = 0;
+  std::map<std::string, double> rate_scales_;  // by the metric's name
   std::vector<Member*> by_hyperparameters_;
   std::vector<Member*> last_updated_;
   std::vector<dsh_tensor*> handles_;  // kept for its memory

@@ -225,9 +225,7 @@ void Trainer::record(int32_t pass, const Tally::Totals& totals, double norm, con
 
   Row& values = context_->state.step_values;
   for (const Optimizer& optimizer : optimizers_) {
-    if (optimizer.identity().pass != pass) continue;
-    if (&optimizer == &optimizers_.front()) values["lr"] = optimizer.last_rate();
-    if (optimizers_.size() > 1) values["lr/" + optimizer.identity().name] = optimizer.last_rate();
+    if (optimizer.identity().pass == pass) optimizer.report_rates(values);
   }
   values[names.norm] = norm;
   if (loss_scale_.is_dynamic()) values["loss_scale"] = loss_scale_.value();

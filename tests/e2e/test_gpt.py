@@ -118,6 +118,9 @@ def test_fine_tuning_matches_transformers(tmp_path, saved, peer, layout, layer_d
         *("--batch-size", 2, "--max-steps", 10, "--optim.layer-decay", layer_decay),
     )
     assert run.series("train/loss") == pytest.approx(losses, abs=1e-4)
+    scales = {layer_decay**depth for depth in range(peer.config.n_layer + 2)} - {1}
+    rates = {name: rate for name, rate in run.rows[0].items() if name.startswith("lr/")}
+    assert rates == pytest.approx({f"lr/x{scale}": 0.003 * scale for scale in scales})
     loaded = copy.deepcopy(peer)
     loaded.load_state_dict(weights(run), strict=True)
     probe = torch.tensor([tokens[:CONTEXT]])

@@ -82,7 +82,7 @@ typedef struct dsh_event {
 
 typedef struct dsh_callback {
   uint32_t size;
-  /* The DSH_EVENT_BITs of the events wanted. Asked once, before the first event. */
+  /* The DSH_EVENT_BITs of the events wanted. Asked only before the first event. */
   uint64_t (*subscriptions)(void* self);
   /* An error fails the run. */
   dsh_error* (*on_event)(void* self, const dsh_event* event);

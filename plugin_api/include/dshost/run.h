@@ -27,7 +27,7 @@ enum {
 
 enum {
   /* Only this rank may be asking (a clock, a file). The request travels with the next step's
-   * gradients and acts on all ranks at the boundary after that step. */
+   * gradients and acts on all ranks after that step, or the next if steps are checked late. */
   DSH_FROM_THIS_RANK = 0,
   /* Every rank makes the same request now (from step counts or reduced metrics), so it acts at the
    * coming boundary. If one does not, the ranks deadlock until --timeout. */

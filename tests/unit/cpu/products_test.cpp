@@ -9,6 +9,7 @@
 #include <ATen/ops/mm_cpu_dispatch.h>
 #include <ATen/ops/randint.h>
 #include <ATen/ops/randn.h>
+#include <torch/csrc/autograd/function.h>
 
 #include <array>
 #include <cfloat>
@@ -139,6 +140,18 @@ TEST_P(Products, SixteenBitOperandsAreRoundedOnceAtTheEnd) {
     expect_close(at::addmm(bias.to(type), left.to(type), right.to(type)),
                  at::cpu::addmm(bias, left, right).to(type), type == at::kHalf ? 0 : 0x1p-8);
   }
+}
+
+TEST_P(Products, SixteenBitOperandsMayOverlapThemselves) {
+  const at::Tensor left = whole({64, 71}).to(at::kHalf).unfold(1, 64, 1).transpose(0, 1);
+  const at::Tensor right = whole({8, 64, 40}).to(at::kHalf);
+  expect_close(at::bmm(left, right), at::cpu::bmm(left, right), 0);
+}
+
+TEST_P(Products, LinearGivesNoGradientWhereItGetsNone) {
+  const at::Tensor weight = whole({9, 20}).requires_grad_();
+  const at::Tensor output = at::linear(whole({6, 20}), weight);
+  EXPECT_FALSE((*output.grad_fn())({at::Tensor()})[1].defined());
 }
 
 TEST_P(Products, OutFormsFillResizeOrAccumulateAsLibTorchDoes) {

@@ -55,7 +55,9 @@ void replace_adam(torch::Library& library, const Kernels& kernels) {
                  TensorList peaks, TensorList numbers, double rate, double beta1, double beta2,
                  double decay, double epsilon, bool amsgrad, bool maximize,
                  const std::optional<Tensor>& scale, const std::optional<Tensor>& found_inf) {
-        if (amsgrad || maximize || scale || found_inf || numbers.size() != values.size() ||
+        // A step that is checked late must round as one that is checked at once.
+        if (found_inf && found_inf->defined() && found_inf->item<float>() == 1) return;
+        if (amsgrad || maximize || (scale && scale->defined()) || numbers.size() != values.size() ||
             !are_alike(values, values) || !are_alike(values, gradients) ||
             !are_alike(values, firsts) || !are_alike(values, seconds) ||
             !std::ranges::all_of(numbers, is_float)) {

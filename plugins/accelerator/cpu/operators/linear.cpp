@@ -62,6 +62,7 @@ struct Held : torch::CustomClassHolder {
 struct Linear : torch::autograd::Function<Linear> {
   static Tensor forward(AutogradContext* context, const Tensor& input, const Tensor& weight,
                         const std::optional<Tensor>& bias, Choice choice) {
+    context->set_materialize_grads(false);
     // Only what is needed, as LibTorch does: the rest may yet be changed in place.
     context->save_for_backward(
         {weight.requires_grad() ? input : Tensor(), input.requires_grad() ? weight : Tensor()});
@@ -73,6 +74,8 @@ struct Linear : torch::autograd::Function<Linear> {
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& incoming) {
+    variable_list gradients(4);
+    if (!incoming[0].defined()) return gradients;
     const variable_list saved = context->get_saved_variables();
     const Tensor& input = saved[0];
     const Tensor& weight = saved[1];
@@ -85,7 +88,6 @@ struct Linear : torch::autograd::Function<Linear> {
                         (!input.defined() || is_plain(input)) &&
                         (!weight.defined() || is_plain(weight));
 
-    variable_list gradients(4);
     if (weight.defined() && context->needs_input_grad(0)) {
       gradients[0] = direct ? product(choice, with_last(gradient, weight.size(1)), outputs,
                                       rows_of(gradient), rows_of(weight))

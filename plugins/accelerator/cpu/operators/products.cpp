@@ -31,11 +31,11 @@ bool is_native(at::ScalarType type) {
 }
 
 // In fp32, with its rows or its columns consecutive and apart.
-Tensor as_operand(const Tensor& tensor) {
+Tensor as_operand(const Tensor& given) {
+  const Tensor tensor = widened(given);  // first, since it may change the strides
   const bool by_rows = tensor.stride(-1) == 1 && tensor.stride(-2) >= tensor.size(-1);
   const bool by_columns = tensor.stride(-2) == 1 && tensor.stride(-1) >= tensor.size(-2);
-  if (by_rows || by_columns) return widened(tensor);
-  return empty_floats(tensor.sizes()).copy_(tensor);
+  return by_rows || by_columns ? tensor : empty_floats(tensor.sizes()).copy_(tensor);
 }
 
 // Into how many rows the threads' grid is cut, so that their parts are nearest to squares.
