@@ -9,6 +9,7 @@ from pathlib import Path
 
 from checkpoint import bench_checkpoint
 from common import BUILD, execute
+from exported import bench_exported
 from footprint import bench_memory, bench_runtime, bench_start
 from sharded import bench_sharded
 from steps import GROUPS, bench_steps
@@ -22,6 +23,7 @@ def bench_sampler(folder: Path, rounds: int) -> None:
 
 BENCHMARKS: dict[str, Callable[[Path, int], None]] = {
     **{name: partial(bench_steps, works) for name, works in GROUPS.items()},
+    "exported": bench_exported,
     "runtime": bench_runtime,
     "start": bench_start,
     "memory": bench_memory,
