@@ -130,6 +130,25 @@ def test_a_finished_run_comes_back_finished_under_another_name(tmp_path, unbroke
     assert (tmp_path / "b" / "model.safetensors").read_bytes() == weights
 
 
+def test_a_finished_run_that_was_cleared_to_save_space_costs_the_mirror_nothing(tmp_path):
+    directory, mirror = tmp_path / "run", tmp_path / "mirror"
+    weights = train(directory, mirror).directory / "model.safetensors"
+    final = weights.read_bytes()
+    weights.unlink()
+    shutil.rmtree(directory / "checkpoints")
+    assert "already finished" in train(directory, mirror).stderr
+    shutil.rmtree(directory)
+    assert train(directory, mirror).checkpoints == [10, 30, 40]
+    assert weights.read_bytes() == final
+
+
+def test_a_longer_run_does_not_go_on_from_a_deleted_short_one(tmp_path, unbroken):
+    shutil.rmtree(train(tmp_path / "short", tmp_path / "mirror", "--max-epochs", 1).directory)
+    longer = train(tmp_path / "long", tmp_path / "mirror")
+    assert "restoring" not in longer.stderr
+    assert fingerprint(longer) == unbroken
+
+
 def test_an_unreachable_mirror_does_not_restart_a_run_and_is_caught_up_later(tmp_path, remote):
     directory = tmp_path / "run"
     refused = train(directory, "store:runs", env=remote.env, status=1)

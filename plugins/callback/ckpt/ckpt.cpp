@@ -62,10 +62,7 @@ class Ckpt : public Plugin {
 
   void restore(const dsh_restore* request) { mirror_.restore(*request); }
 
-  void catch_up() {
-    mirror_.start(std::nullopt, 0);
-    mirror_.finish(/*suspended=*/false);
-  }
+  void catch_up() { mirror_.catch_up(); }
 
   void load(const dsh_event& event) {
     const State state(host(), event);

@@ -148,13 +148,13 @@ TEST_F(Mirroring, WeightsAloneNeverReplaceTheLastCheckpointThatResumes) {
   catch_up();
   fs::remove_all(path_of(1));
   save(2, "weights-only");
-  orders.rules.reset();
+  orders.rules.newest = 0;
   catch_up();
   EXPECT_THAT(restore(), ElementsAre(1, 2));
 }
 
 TEST_F(Mirroring, WhatTheRunDirectoryLosesByAccidentStays) {
-  orders.rules->permanent = {1};
+  orders.rules.permanent = {1};
   save(1);
   catch_up();
   fs::remove_all(directory);

@@ -120,6 +120,12 @@ std::optional<int64_t> find_best(const fs::path& run_dir) {
   return described ? std::optional(described->first) : std::nullopt;
 }
 
+int64_t finished_step(const fs::path& run_dir) {
+  const json summary =
+      json::parse(read_text(run_dir / kSummary), nullptr, /*allow_exceptions=*/false);
+  return summary.contains("step") ? summary["step"].get<int64_t>() : INT64_MAX;
+}
+
 bool pin_checkpoint(const fs::path& run_dir, const CheckpointCopy& checkpoint,
                     const fs::path& target) {
   const fs::path source = run_dir / checkpoint.folder;

@@ -25,6 +25,8 @@ std::map<int64_t, CheckpointCopy> find_checkpoints(const std::filesystem::path& 
 // -1 if there are none.
 int64_t newest_step(const std::map<int64_t, CheckpointCopy>& checkpoints);
 std::optional<int64_t> find_best(const std::filesystem::path& run_dir);
+// The summary's step; without one, a step that no checkpoint is beyond.
+int64_t finished_step(const std::filesystem::path& run_dir);
 
 // Gives a checkpoint's files a second name in `target`, where retention cannot reach them. Returns
 // false if it has been deleted or replaced since it was found.

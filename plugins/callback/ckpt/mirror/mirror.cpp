@@ -6,6 +6,7 @@
 #include <climits>
 #include <cmath>
 #include <future>
+#include <nlohmann/json.hpp>
 
 #include "local_run.hpp"
 
@@ -43,6 +44,14 @@ bool is_inside(const fs::path& path, const fs::path& folder) {
   return !relative.empty() && *relative.begin() != "..";
 }
 
+// A resume may raise the limits, but they set a schedule's length, so they tell two runs apart.
+std::string with_limits(const Host& host, const char* settings) {
+  const auto all = nlohmann::json::parse(host.table().settings_json(&host.table()));
+  auto chosen = nlohmann::json::parse(settings);
+  for (const char* name : {"max-steps", "max-epochs"}) chosen[name] = all.at(name);
+  return chosen.dump();
+}
+
 }  // namespace
 
 Mirror::Mirror(Host host) : host_(host) {
@@ -55,7 +64,9 @@ Mirror::Mirror(Host host) : host_(host) {
 void Mirror::restore(const dsh_restore& request) {
   if (!address_) return;
   if (run_.rank == 0) {
-    identity_ = {.directory = run_.directory, .host = host_name(), .settings = request.settings};
+    identity_ = {.directory = run_.directory,
+                 .host = host_name(),
+                 .settings = with_limits(host_, request.settings)};
     identify_directory(identity_);
     clear_scratch();
   }
@@ -140,7 +151,7 @@ void Mirror::clear_scratch() const {
   fs::remove_all(scratch_, ignored);
 }
 
-void Mirror::start(const std::optional<Retention>& rules, int64_t step) {
+void Mirror::start(const Retention& rules, int64_t step) {
   if (!address_ || run_.rank != 0) return;
   identify_directory(identity_);
   mailbox_->orders = {.rules = rules, .committed = step, .first_step = step};
@@ -181,6 +192,14 @@ void Mirror::finish(bool suspended) {
   host_.warn("the mirror is not up to date: " + *shortfall +
              "\nRunning this command again catches it up, even if the run has finished; " +
              "--ckpt.mirror-wait allows more time.");
+}
+
+// The rules are not loaded, and a checkpoint may have left the run directory to save space. So all
+// stay, except those after the run's end, which it undid.
+void Mirror::catch_up() {
+  if (!address_) return;
+  start(Retention{}, finished_step(run_.directory));
+  finish(/*suspended=*/false);
 }
 
 void Mirror::fail() {

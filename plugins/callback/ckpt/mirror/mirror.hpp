@@ -19,11 +19,13 @@ class Mirror {
   void restore(const dsh_restore& request);
 
   // Begins copying. `rules` are those of the checkpoint at `step`, if the run resumes from one.
-  void start(const std::optional<Retention>& rules, int64_t step);
+  void start(const Retention& rules, int64_t step);
   // Rank 0 only, after retention has acted on a commit.
   void follow(const Retention& rules, int64_t committed);
   // Collective. Waits for the copies that are still due.
   void finish(bool suspended);
+  // Collective. Copies what a run that had already finished still lacks.
+  void catch_up();
   // Gives the last commit a moment to arrive.
   void fail();
 

@@ -64,7 +64,7 @@ bool Uploader::run_round(Destination& destination, const Orders& orders) {
   const bool has_news = published_revision_ != orders.revision || before.files.empty() ||
                         before.files != published_.files ||
                         newest_resumable(next.checkpoints) != newest_resumable(before.checkpoints);
-  if (has_news) pin_run_records(next, pinned);
+  if (has_news) pin_run_records(destination, next, pinned);
   apply_retention(next, local, orders);
   if (has_news || next.checkpoints != before.checkpoints || next.best != before.best) {
     publish(destination, next, std::move(pinned));
@@ -98,7 +98,7 @@ std::set<int64_t> Uploader::choose(const std::set<int64_t>& missing, const Check
   std::set<int64_t> chosen;
   std::optional<int64_t> oldest_other;
   for (const int64_t step : missing) {
-    const bool is_ranked = orders.rules && std::ranges::count(orders.rules->best.steps, step) > 0;
+    const bool is_ranked = std::ranges::count(orders.rules.best.steps, step) > 0;
     if (step == resume_point || step == best || is_ranked || step == newest_step(local)) {
       chosen.insert(step);
     } else if (!oldest_other) {
@@ -125,10 +125,20 @@ bool Uploader::pin(Catalog& next, const Checkpoints& local, int64_t step, Files&
   return true;
 }
 
-// A record that the run directory has lost stays as it was.
-void Uploader::pin_run_records(Catalog& next, Files& pinned) const {
+bool Uploader::holds_this_ending(Destination& destination, const Catalog& catalog) const {
+  const std::string summary = read_text(fs::path(run_.directory) / kSummary);
+  const auto held = catalog.files.find(kSummary);
+  if (held == catalog.files.end() || held->second.size != summary.size()) return false;
+  const auto& [path, size] = held->second;
+  destination.download(folder_, scratch_ / "ending", {{path, size}});
+  return read_text(scratch_ / "ending" / path) == summary;
+}
+
+// A record that the run directory has lost stays as it was; final weights, while their summary
+// does.
+void Uploader::pin_run_records(Destination& destination, Catalog& next, Files& pinned) const {
+  if (!holds_this_ending(destination, next)) next.files.erase(kFinalWeights);
   next.files.erase(kSummary);
-  next.files.erase(kFinalWeights);
   const std::string folder = numbered("records", next.serial);
   for (const auto& [name, size] : pin_records(run_.directory, outbox_ / folder)) {
     next.files[name] = {folder + "/" + name, size};
@@ -145,12 +155,11 @@ void Uploader::apply_retention(Catalog& next, const Checkpoints& local,
   both.insert(local.begin(), local.end());
   std::vector<Stored> stored;
   for (const auto& [step, checkpoint] : both) stored.push_back({step, checkpoint.resumable});
-  const Verdict verdict = orders.rules ? judge(*orders.rules, stored, orders.committed) : Verdict{};
+  const Verdict verdict = judge(orders.rules, stored, orders.committed);
   std::erase_if(next.checkpoints, [&](const auto& entry) {
     const int64_t step = entry.first;
     const bool is_undone = !published_revision_ && step > orders.first_step;
-    return !local.contains(step) &&
-           (!orders.rules || is_undone || std::ranges::count(verdict.remove, step) > 0);
+    return !local.contains(step) && (is_undone || std::ranges::count(verdict.remove, step) > 0);
   });
 
   if (const auto last_resort = newest_resumable(all); !newest_resumable(next.checkpoints)) {

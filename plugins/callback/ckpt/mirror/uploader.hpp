@@ -12,8 +12,7 @@ namespace dshost::ckpt {
 // What the run has told the mirror.
 struct Orders {
   int64_t revision = 0;  // grows whenever the run has news
-  // Without rules, the mirror keeps just the checkpoints that the run directory has.
-  std::optional<Retention> rules;
+  Retention rules;
   int64_t committed = 0;   // the checkpoint that the rules came with
   int64_t first_step = 0;  // where this process began; any later ones from before are undone
 };
@@ -32,7 +31,8 @@ class Uploader {
   std::set<int64_t> choose(const std::set<int64_t>& missing, const Checkpoints& local,
                            const Orders& orders);
   bool pin(Catalog& next, const Checkpoints& local, int64_t step, Files& pinned) const;
-  void pin_run_records(Catalog& next, Files& pinned) const;
+  bool holds_this_ending(Destination& destination, const Catalog& catalog) const;
+  void pin_run_records(Destination& destination, Catalog& next, Files& pinned) const;
   void apply_retention(Catalog& next, const Checkpoints& local, const Orders& orders) const;
   void publish(Destination& destination, Catalog& next, Files pinned);
   void sweep(Destination& destination, const Files& listing) const;
