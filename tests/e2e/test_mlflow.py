@@ -201,6 +201,13 @@ def test_a_run_that_began_without_the_plugin_gets_its_whole_history(tmp_path, se
     Tracked(server, tmp_path).holds_exactly(run)
 
 
+def test_a_run_that_finished_without_the_plugin_gets_the_rest_of_its_history(tmp_path, server):
+    train(tmp_path, server.url, *BASE, "--stop-at-step", 10, status=75)
+    fit(tmp_path, *PLAIN)
+    run = train(tmp_path, server.url, *BASE)
+    Tracked(server, tmp_path).holds_exactly(run)
+
+
 def test_a_failure_is_reported_and_an_evaluation_is_a_run_of_its_own(tmp_path, server):
     train(tmp_path, server.url, *SAVING, "--scripted.scores", "1,2", status=1)
     send_later(tmp_path, server.url)

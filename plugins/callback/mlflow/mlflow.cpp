@@ -206,16 +206,14 @@ class Mlflow : public Plugin {
     courier_->has_ended(kWaitAfterFailure);
   }
 
-  // A run that finished without this plugin gets its whole history now.
+  // A run that did any of its steps without this plugin gets its whole history now.
   void catch_up() {
     set_status("FINISHED");
     if (run().rank == 0) {
       open_journal();
-      if (!fs::exists(journal_->file())) {
-        writer_.emplace(*journal_, 0, 0);
-        log_settings();
-        import_history(INT64_MAX);
-      }
+      writer_.emplace(*journal_, INT64_MAX, std::nullopt);
+      if (writer_->length() == 0) log_settings();
+      import_history(INT64_MAX);
       dispatch_courier();
     }
     finish("FINISHED");
