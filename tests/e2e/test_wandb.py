@@ -12,6 +12,7 @@ from wandb.proto.wandb_internal_pb2 import Record
 
 from harness import BUILD, environment, fit, wait_until
 from processes import finish, launched, send
+from searches import RATES, TOY, Gate, search, searching
 from services import files_holding
 
 BASE = ["toy", "--max-steps", 12, "--val-every", 4, "--log-every", 1]
@@ -158,15 +159,36 @@ def test_it_ends_with_a_run_that_is_stopped_under_it(tmp_path, follow):
 
 
 def test_the_trials_of_a_search_share_a_group(tmp_path, follow):
-    search = tmp_path / "search"
-    trials = [fit(search / "trials" / f"000{n}", *BASE, "--seed", n) for n in range(2)]
-    (search / "trials" / "0002").mkdir()
-    (search / "search.json").write_text('{"name": "abc"}')
-    finish(follow(search), 0)
+    folder = tmp_path / "search"
+    trials = [fit(folder / "trials" / f"000{n}", *BASE, "--seed", n) for n in range(2)]
+    (folder / "trials" / "0002").mkdir()
+    (folder / "search.json").write_text('{"name": "abc"}')
+    finish(follow(folder), 0)
     sent = [OfflineRun(trial.directory) for trial in trials]
     assert [each.history() for each in sent] == [trial.history() for trial in trials]
     assert [each.run.run_group for each in sent] == ["search-abc"] * 2
     assert [each.run.display_name for each in sent] == ["search-0000", "search-0001"]
+
+
+def test_waiting_follows_a_stopped_search_until_it_has_finished(tmp_path, follow):
+    directory = tmp_path / "s"
+    gate = Gate(tmp_path, step=15)
+    options, arguments = ("--trials", 2, "--pruner", "none", "--no-test"), (*TOY, *gate.arguments)
+    gate.open(0)
+    with searching(directory, RATES, options, arguments) as driver:
+        driver.wait_until(lambda: gate.pid(1))
+        driver.process.terminate()
+        driver.wait_until(lambda: "stopping" in driver.log.read_text())
+        gate.open()
+        stopped = driver.finish(75)
+    follower = follow(directory, "--wait")
+    ledgers = stopped.run(1).directory / "wandb"
+    wait_until(lambda: any("= " in each.read_text() for each in ledgers.glob("*.ledger")), 600)
+    with pytest.raises(subprocess.TimeoutExpired):
+        follower.wait(3)
+    last = search(directory, RATES, options, arguments).run(1)
+    finish(follower, 0)
+    assert OfflineRun(last.directory).history() == last.history()
 
 
 def test_what_is_no_run_is_refused(tmp_path, follow):

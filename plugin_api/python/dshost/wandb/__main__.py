@@ -9,7 +9,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from dshost.wandb.source import RunFiles, UsageError, is_in_use, parse_object, read_bytes
+from dshost.wandb.source import Record, RunFiles, UsageError, is_in_use, parse_object, read_bytes
 
 POLL_SECONDS = 1
 # So that it can be started together with the run.
@@ -56,10 +56,8 @@ def group_of(search: Path) -> str | None:
     return f"{search.name}-{name}"[-128:] if name else search.name if is_search(search) else None
 
 
-def search_is_over(directory: Path, patient: bool) -> bool:
-    in_use = is_in_use(directory)
-    has_result = (directory / "best.json").exists()
-    return not in_use and (has_result or (in_use is False and not patient))
+def is_the_end(ending: Record | None, patient: bool) -> bool:
+    return ending is not None and (not patient or ending.get("status") == "finished")
 
 
 def follow(arguments: argparse.Namespace, stop: threading.Event) -> None:
@@ -80,22 +78,22 @@ def follow(arguments: argparse.Namespace, stop: threading.Event) -> None:
         project=arguments.project or settings.project or "dshost",
         entity=arguments.entity or settings.entity,
         group=arguments.group or settings.run_group or group_of(search),
-        name=arguments.name,
+        name=arguments.name or settings.run_name,
         folder=arguments.dir and arguments.dir.resolve(),
     )
     followers = {} if searching else {directory: Follower(directory, target)}
     try:
         while not stop.is_set():
-            is_over = searching and search_is_over(directory, arguments.wait)
+            # A search has a lock and a summary too. Once it has ended, no trial can come.
+            ending = RunFiles(directory).ending() if searching else None
             for trial in sorted(directory.glob("trials/[0-9]*")) if searching else ():
-                name = f"{arguments.name or directory.name}-{trial.name}"
+                name = f"{target.name or directory.name}-{trial.name}"
                 followers.setdefault(trial, Follower(trial, replace(target, name=name)))
             for follower in followers.values():
                 follower.poll()
             if not searching:
-                ending = followers[directory].ending or {}
-                is_over = not arguments.wait or ending.get("status") == "finished"
-            if is_over and all(
+                ending = followers[directory].ending
+            if is_the_end(ending, arguments.wait) and all(
                 each.ending or not each.files.run_id() for each in followers.values()
             ):
                 return say(f"{'the offline run' if target.offline else 'W&B'} is up to date")
