@@ -4,6 +4,7 @@
 #include <cmath>
 #include <dshost/sdk/tensor.hpp>
 
+#include "core/loop/limits.hpp"
 #include "core/loop/tensors.hpp"
 
 namespace dshost {
@@ -52,9 +53,14 @@ void Optimizer::plan(int64_t steps, int64_t epochs) {
   schedule_state_ = &context_->state.schedules[schedule_scope_];
   int64_t& total = schedule_state_->total;
   if (total == 0) total = length;
+  // Skipped steps shorten a run that is limited by epochs, whether or not it is resumed.
+  const int64_t without_skips =
+      by_epoch_ ? length
+                : *tighter(steps + context_->state.skipped_steps, Limits(context_->settings).steps);
+  const auto differs = [&](int64_t other) { return std::abs(other - total) > total / 100; };
   if (const auto given = context_->settings.find<int64_t>(schedule_scope_ + ".total")) {
     total = *given;
-  } else if (length > 0 && std::abs(length - total) > total / 100 &&
+  } else if (length > 0 && differs(length) && differs(without_skips) &&
              rate_at(length - 1, total) != rate_at(length - 1, length)) {
     context_->warn_once(c10::str(
         "the schedule keeps its first length, ", total, ", though the run's is now ", length,

@@ -286,6 +286,14 @@ def test_extending_a_run_past_its_schedule_warns(tmp_path):
     assert "--sched.total 20" in fit(tmp_path, *job, "--max-steps", 20).stderr
 
 
+def test_skipped_steps_are_not_taken_for_a_change_of_length(tmp_path):
+    job = ["toy", "--sched.name=cosine", "--model.samples=40", "--data.shuffle=false"]
+    job += ["--model.poison=0", "--non-finite=skip"]
+    assert fit(tmp_path, *job, "--stop-at-step=2", status=75).summary["skipped_steps"] == 1
+    assert "first length" not in fit(tmp_path, *job, "--stop-at-step=3", status=75).stderr
+    assert "--sched.total 14" in fit(tmp_path, *job, "--max-epochs=3").stderr
+
+
 def test_a_run_that_stopped_early_goes_on_when_resumed_by_name(tmp_path):
     fit(tmp_path, *JOB, "--plugin=probe", "--probe.action=finish", "--probe.step=7")
     assert "--resume last goes on" in fit(tmp_path, *JOB).stderr
