@@ -16,6 +16,11 @@ const Instance& data_owner(const Plugins& plugins) {
   return plugin != nullptr ? *plugin : plugins.of_kind("model");
 }
 
+// pin_memory keeps the strides, and so cannot copy a tensor that `expand` made.
+at::Tensor pin(const at::Tensor& tensor) {
+  return (tensor.is_non_overlapping_and_dense() ? tensor : tensor.contiguous()).pin_memory();
+}
+
 struct BatchFiller {
   Batch* batch;
   bool pinned;
@@ -25,7 +30,7 @@ struct BatchFiller {
     if (!tensor.defined())
       throw std::invalid_argument(c10::str("the tensor '", name, "' is undefined"));
     batch->names.emplace_back(name);
-    batch->tensors.push_back(pinned && tensor.is_cpu() ? tensor.pin_memory() : tensor);
+    batch->tensors.push_back(pinned && tensor.is_cpu() ? pin(tensor) : tensor);
   }
 
   void allocate(const char* name, const char* dtype, const int64_t* shape, uint64_t dimensions,
