@@ -32,6 +32,7 @@ Trainer::Trainer(Context& context, const Network& network)
       accumulator_(context, network),
       optimizers_(make_optimizers(context, network)),
       checks_late_(checks_late(context, network, optimizers_)),
+      gradients_may_change_(context.ranks().any(context.events.wanted(DSH_EVENT_BEFORE_UPDATE))),
       row_(context, !checks_late_ && network.objectives().losses.size() == 1),
       loss_scale_(context.settings, context.state),
       tally_(context.device()),
@@ -45,10 +46,7 @@ Trainer::Trainer(Context& context, const Network& network)
 
 bool Trainer::step(const StepBatches& step, bool makes_row) {
   context_->count_a_step();
-  if (checks_late_) {
-    run_unchecked(step);
-    return true;
-  }
+  if (checks_late_) return run_unchecked(step);
   bool updated = false;
   for (int32_t pass = 0; pass < std::ssize(names_); ++pass) {
     const Verdict verdict = run_pass(pass, step, makes_row);
@@ -84,7 +82,7 @@ Trainer::Verdict Trainer::run_pass(int32_t pass, const StepBatches& step, bool m
   const Verdict verdict = judge(totals, norm);
   const bool admitted = verdict == Verdict::kUpdate;
   if (admitted) {
-    if (context_->events.wanted(DSH_EVENT_BEFORE_UPDATE)) {
+    if (gradients_may_change_) {
       context_->events.emit({.type = DSH_EVENT_BEFORE_UPDATE, .pass = pass});
       if (clip_norm_) norm = read_norm(pass);
     }
@@ -99,14 +97,22 @@ Trainer::Verdict Trainer::run_pass(int32_t pass, const StepBatches& step, bool m
 }
 
 // The arithmetic of run_pass, with every decision left to the device.
-void Trainer::run_unchecked(const StepBatches& step) {
+bool Trainer::run_unchecked(const StepBatches& step) {
   constexpr int32_t kPass = 0;
   const double factor = factor_for(step.samples);
   pass_meters_.clear();
+  // Beside a GPU, a model's CPU tensors are read at once, since ATen will not mix the two.
+  const bool reads_late = context_->device().is_cpu();
   const Accumulator::Sums sums = accumulator_.run(
-      {.pass = kPass, .factor = factor, .meters = &pass_meters_, .reads_late = true}, step.batches);
+      {.pass = kPass, .factor = factor, .meters = &pass_meters_, .reads_late = reads_late},
+      step.batches);
   // The device has all of that to do meanwhile, and the rate depends on the updates so far.
-  if (!settled_) settle();
+  if (!settled_ && !settle() && !std::exchange(has_miscounted_, true)) {
+    context_->warn_once(
+        c10::str("step ", context_->state.step + 1,
+                 " had no weight, but counted until after the next forward pass; if the model or a "
+                 "plugin acts on the step's number, pass --check-steps now"));
+  }
 
   const bool alone = context_->run().world_size == 1;
   const uint32_t requests = take_own_requests();
@@ -127,6 +133,8 @@ void Trainer::run_unchecked(const StepBatches& step) {
   std::swap(pass_meters_, unsettled_meters_);
   settled_ = false;
   ++context_->state.step;
+  // Where the verdict is plain already, no plugin need see the step counted.
+  return alone && sums.weight.is_known_zero() ? settle() : true;
 }
 
 bool Trainer::settle() {

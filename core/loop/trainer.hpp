@@ -41,7 +41,7 @@ class Trainer {
   };
 
   Verdict run_pass(int32_t pass, const StepBatches& step, bool makes_row);
-  void run_unchecked(const StepBatches& step);
+  bool run_unchecked(const StepBatches& step);
   [[nodiscard]] double factor_for(int64_t samples) const;
   void reduce(int32_t pass, const Accumulator::Sums& sums, uint32_t requests);
   uint32_t take_own_requests();
@@ -60,12 +60,14 @@ class Trainer {
   Accumulator accumulator_;
   std::vector<Optimizer> optimizers_;
   bool checks_late_;
+  bool gradients_may_change_;  // on any rank, since measuring them again can be collective
   RowExchange row_;
   LossScale loss_scale_;
   Tally tally_;
   Meters pass_meters_;
   Meters unsettled_meters_;
   bool settled_ = true;
+  bool has_miscounted_ = false;
   std::optional<double> clip_norm_;
   bool skips_non_finite_;
   std::vector<MetricNames> names_;     // by pass

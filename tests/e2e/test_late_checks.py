@@ -69,7 +69,7 @@ def gappy(tmp_path):
 @pytest.mark.parametrize(
     "options",
     [
-        ["--optim.name=sgd", "--optim.momentum=0.9", "--optim.dampening=0.5"],
+        ["--optim.name=sgd", "--optim.momentum=0.9", "--optim.dampening=0.5", "--model.sum"],
         ["--model.sum", "--devices=2"],
     ],
 )
@@ -79,7 +79,16 @@ def test_a_step_without_weight_is_taken_back_with_what_it_seemed_to_make_due(
     job = [*gappy, *options, "--ckpt.every=3"]
     late = fit_late(tmp_path / "late", *job)
     assert (late.summary["step"], late.summary["skipped_steps"]) == (14, 10)
+    assert late.stderr.count("had no weight, but counted until") == 1
     assert fingerprint(late) == fingerprint(fit(tmp_path / "now", *job))
+
+
+def test_one_rank_never_counts_a_step_whose_weight_is_the_plain_number_zero(tmp_path, gappy):
+    job = [*gappy, "--model.trace", "--ckpt.every=3"]
+    late, now = fit_late(tmp_path / "late", *job), fit(tmp_path / "now", *job)
+    assert (late.directory / "keys-0").read_text() == (now.directory / "keys-0").read_text()
+    assert fingerprint(late) == fingerprint(now)
+    assert "had no weight" not in late.stderr
 
 
 def test_a_stop_waits_for_the_true_step_and_resumes_exactly_under_either_timing(tmp_path, gappy):

@@ -141,6 +141,15 @@ def test_tied_frozen_and_unused_weights_buffers_and_fillers_match_single(tmp_pat
     assert_same_run(fit(tmp_path / "run", *job), fit(tmp_path / "single", *TOY))
 
 
+def test_a_plugin_may_listen_to_the_gradients_on_one_rank_alone(tmp_path):
+    job = ["toy", "--plugin=zero2", "--devices=2", "--clip-norm=0.5", "--max-steps=4"]
+    listener = ["--plugin=probe", "--probe.event=before-update", "--probe.rank=0"]
+    listener += ["--probe.action=save", "--probe.step=1"]
+    run = fit(tmp_path / "heard", *job, *listener)
+    assert run.checkpoints == [3]
+    assert run.weights_hash == fit(tmp_path / "plain", *job).weights_hash
+
+
 def test_an_fp16_overflow_skips_the_same_steps_as_under_ddp(tmp_path):
     job = [
         "toy",

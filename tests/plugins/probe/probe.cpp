@@ -41,7 +41,8 @@ class Probe : public dshost::Plugin {
         std::this_thread::sleep_for(std::chrono::duration<double>(*pause));
       });
     }
-    if (const auto action = host.option<std::optional<std::string>>("action")) {
+    const auto action = host.option<std::optional<std::string>>("action");
+    if (action && rank_.value_or(run().rank) == run().rank) {
       on(kEvents.at(host.option<std::string>("event")), [this, action](const dsh_event& event) {
         if ((event.flags & DSH_FLAG_SANITY) == 0) act(*action);
       });
@@ -74,17 +75,16 @@ class Probe : public dshost::Plugin {
   }
 
   void act(const std::string& action) {
-    const auto rank = host().option<std::optional<int64_t>>("rank");
     if (run().progress->step != host().option<int64_t>("step")) return;
-    if (rank && *rank != run().rank) return;
     if (action == "throw") throw std::runtime_error("thrown on request");
     if (action == "term") {
       (void)std::raise(SIGTERM);
     } else {
-      request(kRequests.at(action), rank ? DSH_FROM_THIS_RANK : DSH_FROM_ALL_RANKS);
+      request(kRequests.at(action), rank_ ? DSH_FROM_THIS_RANK : DSH_FROM_ALL_RANKS);
     }
   }
 
+  std::optional<int64_t> rank_ = host().option<std::optional<int64_t>>("rank");
   std::ofstream log_;
   int64_t count_ = 0;
 };
