@@ -10,10 +10,12 @@ import lightning
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from export_models import normalised, perceptron, points
 from exports import export
 from harness import command, dshost, environment, fingerprint, fit, wait_until
+from services import HERMETIC, reserved_port
 
 TWENTY = ("--max-steps", 20, "--log-every", 1)
 
@@ -126,6 +128,20 @@ def test_resume_is_exact_with_dropout_on_two_ranks(model, trained, tmp_path):
     model.fit(tmp_path / "broken", *both, "--stop-at-step", 7, status=75)
     moved = shutil.copy(model.path, tmp_path / "moved.pt2")
     assert fingerprint(model.fit(tmp_path / "broken", *both, model=moved)) == fingerprint(whole)
+
+
+def test_tensorboard_and_mlflow_record_the_run_and_change_nothing(model, trained, tmp_path):
+    with reserved_port() as port:
+        absent = ("--mlflow.uri", f"http://127.0.0.1:{port}")
+        plugins = ("--plugin", "tensorboard", "--plugin", "mlflow")
+        run = model.fit(tmp_path, *TWENTY, *plugins, *absent, env=HERMETIC)
+    assert run.weights_hash == trained.weights_hash
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    journal = b"".join(path.read_bytes() for path in (tmp_path / "mlflow").iterdir())
+    for name in ("train/loss", "val/acc"):
+        assert [x.value for x in events.Scalars(name)] == pytest.approx(run.series(name))
+        assert name.encode() in journal
+    assert "dshost-mlflow" in run.stderr
 
 
 def test_a_resume_with_another_package_is_refused(model, tmp_path):

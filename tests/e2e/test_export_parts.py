@@ -17,7 +17,7 @@ from dshost.convert.state_dicts import ConversionError, convert
 from dshost.export import Refusal, graphs
 from dshost.export.batch import Layout
 from dshost.export.compiler import Compiled
-from dshost.export.datasets import write_data
+from dshost.export.datasets import loader_settings, write_data
 from dshost.export.lightning_module import lightning_source
 from dshost.export.optimizers import plan_optimization
 from dshost.export.plain_module import plain_steps
@@ -89,6 +89,121 @@ def test_a_plateau_keeps_its_options_and_its_metric(tmp_path):
     expected = {"name": "plateau", "monitor": "val/accuracy", "mode": "max", "factor": 0.5}
     expected |= {"patience": 2, "min-lr": 1e-5}
     assert {key: config[f"sched.{key}"] for key in expected} == expected
+
+
+def test_a_plateau_that_would_watch_the_loss_rise_is_warned_of(caplog):
+    model = nn.Linear(1, 1)
+    optimizer = torch.optim.Adam(model.parameters())
+    scheduler = Scheduler(lr_scheduler.ReduceLROnPlateau(optimizer, "max"), "epoch")
+    plan_optimization(Source(model, {}, {}, optimizer, scheduler), weights_of(model), {})
+    assert "--sched.monitor" in caplog.text
+
+
+def test_a_step_size_that_is_no_int_is_recorded():
+    model = nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 1)
+    scheduler = Scheduler(lr_scheduler.StepLR(optimizer, 6 / 3, 0.5), "epoch")
+    plan = plan_optimization(Source(model, {}, {}, optimizer, scheduler), weights_of(model), {})
+    assert plan.tables[0][:5] == (1, 1, 0.5, 0.5, 0.25)
+
+
+class Sum(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(()))
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return batch * 10
+
+    def training_step(self, batch):
+        return self.scale * batch.sum()
+
+    validation_step = training_step
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+def test_transfer_hooks_of_both_owners_run_and_see_the_trainer():
+    class Augmented(lightning.LightningDataModule):
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            return batch + 1 if self.trainer and self.trainer.training else batch
+
+    steps = lightning_source(Sum(), Augmented(), {}, {}, ()).steps
+    losses = {split: x.run(torch.ones(1), torch.zeros(2)).loss for split, x in steps.items()}
+    assert losses == {"train": 20, "val": 10}
+
+
+def test_a_later_stages_setup_does_not_replace_the_training_data():
+    class Staged(lightning.LightningDataModule):
+        def setup(self, stage):
+            self.samples = [stage]
+
+        def train_dataloader(self):
+            return data.DataLoader(self.samples)
+
+        test_dataloader = train_dataloader
+
+    loaders = lightning_source(Sum(), Staged(), {}, {}, ()).loaders
+    assert {split: x.dataset for split, x in loaders.items()} == {
+        "train": ["fit"],
+        "test": ["test"],
+    }
+
+
+def test_a_stream_without_a_length_may_have_a_number_of_epochs():
+    class Stream(data.IterableDataset):
+        def __iter__(self):
+            yield torch.ones(1)
+
+    loaders = {"train": data.DataLoader(Stream())}
+    assert lightning_source(Sum(), None, loaders, {"max-epochs": 2}, ()).loaders == loaders
+
+
+def test_a_models_own_train_is_called_and_a_part_left_evaluating_stays_so():
+    class FrozenNorm(nn.Sequential):
+        def train(self, mode=True):
+            super().train(mode)
+            self[0].eval()
+            return self
+
+    model = FrozenNorm(nn.BatchNorm1d(2), nn.Dropout().eval(), nn.Dropout())
+    plain_steps(model, None, None)
+    assert [part.training for part in model] == [False, False, True]
+
+
+def test_a_tokenizers_batch_keeps_its_attributes():
+    ids = torch.ones(2, 3, dtype=torch.long)
+    layout = Layout.of([(transformers.BatchEncoding({"input_ids": ids}), ids[:, 0])], None, "cpu")
+    assert list(layout.example) == ["0.input_ids", "1"]
+    encoding, _ = layout.batch([ids + 1, ids[:, 0]])
+    assert encoding.to("cpu").input_ids.equal(ids + 1)
+    assert list({**encoding}) == ["input_ids"]
+
+
+@pytest.mark.parametrize(
+    ("options", "shuffles", "lost"),
+    [
+        ({"shuffle": True}, True, None),
+        ({"sampler": [3, 1]}, False, None),
+        ({"batch_size": None}, False, None),
+        ({"sampler": data.WeightedRandomSampler([1, 9], 4)}, True, "WeightedRandomSampler"),
+        ({"batch_sampler": [[0, 1], [2, 3]]}, False, "list"),
+    ],
+)
+def test_a_loaders_order_is_kept_or_its_sampler_is_named(caplog, options, shuffles, lost):
+    assert loader_settings(data.DataLoader(points(4, 0), **options), 2)["data.shuffle"] == shuffles
+    named = [message.rpartition("loader's ")[2] for message in caplog.messages]
+    assert named == ([lost] if lost else [])
+
+
+def test_what_a_loaders_subclass_does_to_its_batches_is_written(tmp_path):
+    class Doubling(data.DataLoader):
+        def __iter__(self):
+            return (2 * batch for batch in super().__iter__())
+
+    write_data({"train": Doubling(torch.ones(3), 2)}, tmp_path)
+    assert load_file(tmp_path / "train.safetensors")["0"].tolist() == [2, 2, 2]
 
 
 def test_a_shuffled_loader_is_written_whole_and_in_the_datas_order(tmp_path):

@@ -144,6 +144,11 @@ def logs_a_maximum(self, logits, y, batch_idx):
     self.log("top", logits.max(), reduce_fx="max")  # not reduced by its mean
 
 
+def logs_two_values_as_one(self, logits, y, batch_idx):
+    self.log("top", logits.max())
+    self.log("train_top", logits.mean())  # would replace another value
+
+
 def fails(self, logits, y, batch_idx):
     return logits @ logits  # fails in plain PyTorch
 
@@ -155,7 +160,7 @@ def fails(self, logits, y, batch_idx):
         *(loops_over_samples, uses_the_batch_index, uses_the_logger, uses_the_trainer, uses_numpy),
         *(counts, collects, collects_globally, carries_state, changes_a_buffer_that_is_not_saved),
         *(changes_a_parameter, draws_in_python, updates_a_metric, logs_a_metric, logs_a_maximum),
-        fails,
+        *(logs_two_values_as_one, fails),
     ],
 )
 def test_a_step_is_refused_at_the_line_at_fault(tmp_path, meddle):
@@ -266,6 +271,61 @@ def test_an_optimizer_or_scheduler_without_its_like_is_refused(tmp_path, configu
     refused = refusal(with_methods(configure_optimizers=configure), tmp_path)
     assert message in str(refused)
     assert refused.line.file == __file__
+
+
+def plateau(**keys):
+    return scheduled(lambda _, x: lr_scheduler.ReduceLROnPlateau(x), **keys)
+
+
+def validates(self, batch):
+    loss = self.layer(batch[0]).mean()
+    self.log_dict({"val_loss": loss, "val/loss": loss})
+
+
+@pytest.mark.parametrize(
+    ("keys", "ignore", "message"),
+    [
+        ({"monitor": "train_loss"}, (), "watches 'train_loss', which no validation_step logs"),
+        ({"monitor": "loss"}, (), "such as 'val_loss'"),
+        ({"monitor": "val_loss"}, ["validation_step"], "no validation_step logs"),
+        ({"monitor": "val_loss", "interval": "step"}, (), "count validations, not steps"),
+    ],
+)
+def test_a_plateau_that_would_count_otherwise_is_refused(tmp_path, keys, ignore, message):
+    model = with_methods(configure_optimizers=plateau(**keys), validation_step=validates)
+    assert message in str(refusal(model, tmp_path, ignore=ignore))
+
+
+def test_a_plateau_may_watch_any_name_that_validation_logs(tmp_path):
+    configure = plateau(monitor="val/loss")
+    model = with_methods(configure_optimizers=configure, validation_step=validates)
+    with pytest.raises(Compiling):
+        export(model, tmp_path / "model.pt2")
+
+
+@pytest.mark.parametrize(
+    ("meddle", "name"),
+    [
+        (lambda self, *_: self.decay.step(), "decay"),
+        (lambda self, *_: self.log("lr", self.sgd.param_groups[0]["lr"]), "sgd"),
+    ],
+)
+def test_a_step_that_reaches_for_its_optimizer_or_scheduler_is_refused(tmp_path, meddle, name):
+    def configure(self):
+        self.sgd = torch.optim.SGD(self.parameters(), 0.1)
+        self.decay = lr_scheduler.StepLR(self.sgd, 5)
+        return self.sgd
+
+    refused = refusal(with_methods(configure_optimizers=configure, meddle=meddle), tmp_path)
+    assert f"self.{name} does not exist" in str(refused)
+    assert refused.line.number == meddle.__code__.co_firstlineno
+
+
+def test_a_pretrained_part_that_stays_in_evaluation_mode_is_named(tmp_path, caplog):
+    model = nn.Sequential(nn.Linear(6, 1), nn.Dropout().eval())
+    with pytest.raises(Compiling):
+        export(model, tmp_path / "m.pt2", example=torch.ones(4, 6), loss=lambda m, x: m(x).mean())
+    assert "'1' is in evaluation mode" in caplog.text
 
 
 def test_text_in_a_batch_is_refused_only_if_the_step_uses_it(tmp_path):

@@ -15,6 +15,29 @@ BATCH = "batch"  # the name of the first dimension
 Sizes = dict[str, int]  # of the dimensions that may change
 
 
+class _Fields(dict[str, Any]):
+    """Stands for a mapping that pytree does not know, such as a tokenizer's BatchEncoding."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"the batch has no '{name}'")
+        return self[name]
+
+    def to(self, *_: object, **__: object) -> "_Fields":
+        return self  # its tensors are on the device already
+
+
+pytree.register_pytree_node(
+    _Fields,
+    lambda fields: (list(fields.values()), list(fields)),
+    lambda values, keys: _Fields(zip(keys, values, strict=True)),
+    flatten_with_keys_fn=lambda fields: (
+        [(pytree.MappingKey(key), value) for key, value in fields.items()],
+        list(fields),
+    ),
+)
+
+
 def _holds_no_tensor(node: object) -> bool:
     return not any(isinstance(leaf, Tensor) for leaf in pytree.tree_leaves(node))
 
@@ -24,8 +47,7 @@ def _key_name(key: object) -> str:
 
 
 def _flatten(batch: Any) -> tuple[dict[str, Any], pytree.TreeSpec]:
-    # A tokenizer's BatchEncoding is a mapping that pytree does not know.
-    plain = pytree.tree_map(lambda x: dict(x) if isinstance(x, Mapping) else x, batch)
+    plain = pytree.tree_map(lambda x: _Fields(x) if isinstance(x, Mapping) else x, batch)
     leaves, spec = pytree.tree_flatten_with_path(plain, is_leaf=_holds_no_tensor)
     return {".".join(map(_key_name, path)) or "0": leaf for path, leaf in leaves}, spec
 
@@ -82,10 +104,14 @@ class Layout:
         )
 
     @property
+    def samples(self) -> int:
+        return len(next(iter(self.example.values())))
+
+    @property
     def sizes(self) -> Sizes:
         """The example's, but of two samples at least: a tracer takes a size of one for fixed."""
         lengths = {length: self.example[name].shape[1] for name, length in self.lengths.items()}
-        return {BATCH: max(2, len(next(iter(self.example.values())))), **lengths}
+        return {BATCH: max(2, self.samples), **lengths}
 
     def shape(self, name: str) -> list[int | str]:
         shape: list[int | str] = [BATCH, *self.example[name].shape[1:]]

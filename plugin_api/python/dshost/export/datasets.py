@@ -20,10 +20,13 @@ def _indices(loader: Any) -> list[int] | None:
     """The samples of an epoch, if the loader only batches and perhaps shuffles them."""
     if (
         not isinstance(loader, data.DataLoader)
+        or type(loader).__iter__ is not data.DataLoader.__iter__
         or type(loader.batch_sampler) is not data.BatchSampler
     ):
         return None
     sampler: Any = loader.batch_sampler.sampler
+    if type(sampler) in (list, range):
+        return [int(index) for index in sampler]
     if type(sampler) is data.SubsetRandomSampler:
         return [int(index) for index in sampler.indices]
     is_plain = type(sampler) is data.SequentialSampler or (
@@ -33,12 +36,21 @@ def _indices(loader: Any) -> list[int] | None:
 
 
 def loader_settings(loader: Any, example_size: int) -> Settings:
+    if isinstance(loader, list | tuple):
+        return {"batch-size": example_size, "data.shuffle": False}
     if not isinstance(loader, data.DataLoader):
         return {"batch-size": example_size}
     batches = loader.batch_sampler
+    is_standard = batches is None or type(batches) is data.BatchSampler
+    sampler = getattr(batches, "sampler", loader.sampler) if is_standard else batches
     is_ordered = isinstance(loader.dataset, data.IterableDataset) or isinstance(
-        getattr(batches, "sampler", None), data.SequentialSampler
+        sampler, data.SequentialSampler | list | range
     )
+    if not (is_standard and is_ordered) and _indices(loader) is None:
+        log.warning(
+            "dshost draws and batches the training samples itself, without the loader's %s",
+            type(sampler).__name__,
+        )
     return {
         "batch-size": getattr(batches, "batch_size", example_size),
         "data.shuffle": not is_ordered,

@@ -65,6 +65,15 @@ def _checked(settings: Settings) -> Settings:
     return settings
 
 
+def _warn_of_evaluation_mode(model: nn.Module) -> None:
+    if evaluating := [name for name, module in model.named_modules() if not module.training]:
+        log.warning(
+            "'%s' is in evaluation mode and stays so during training; if it should not, call its "
+            "train() before the export",
+            evaluating[0] or type(model).__name__,
+        )
+
+
 def _layouts(
     source: Source, example: Any, sequences: Sequence[str] | None, device: str
 ) -> dict[str, Layout]:
@@ -146,9 +155,11 @@ def export(
     if data is not None and "train" not in source.loaders:
         raise Refusal("there is no training loader to write out", "Give loaders={'train': ...}.")
 
+    _warn_of_evaluation_mode(model)
     weights = weights_of(model.to(device))
     optimization = plan_optimization(source, weights, settings)
     layouts = _layouts(source, example, sequences, device)
+    defaults = loader_settings(source.loaders.get("train"), layouts["train"].samples)
     served = _sharing(source, layouts)
     programs = [
         Program(
@@ -166,7 +177,6 @@ def export(
         compiled += graphs.build(program, traced, served[program.split], processor)
 
     sizes = layouts["train"].sizes
-    defaults = loader_settings(source.loaders.get("train"), sizes[BATCH])
     defaults |= {"precision": precisions[0]} | (
         {} if "val" in layouts else {"limit-val-batches": 0}
     )

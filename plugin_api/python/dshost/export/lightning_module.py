@@ -3,21 +3,25 @@
 import inspect
 import math
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from dshost.export.lightning_hooks import is_lightning_module, is_overridden, refuse_lost_hooks
+from dshost.export.lightning_loaders import set_up
+from dshost.export.lightning_optimizers import insist_on_watched, read_optimizers
 from dshost.export.plain_module import named_predictions
-from dshost.export.refusal import Refusal, Unavailable, current_line, line_of, log
-from dshost.export.source import SPLITS, Metric, Result, Scheduler, Settings, Source, Step
+from dshost.export.refusal import Refusal, Unavailable, current_line
+from dshost.export.source import SPLITS, Metric, Result, Settings, Source, Step
 
-_STEPS = ("training_step", "validation_step", "test_step", "predict_step")
+_STEPS = dict(
+    zip(SPLITS, ("training_step", "validation_step", "test_step", "predict_step"), strict=True)
+)
+_PHASES = {"training": "train", "validating": "val", "testing": "test", "predicting": "predict"}
 _SPLIT_PREFIX = {"train": "train(ing)?", "val": "val(id(ation)?)?", "test": "test", "predict": "$^"}
 _LOG_OPTIONS = ("prog_bar", "logger", "on_step", "on_epoch", "reduce_fx")
 _CLOCK = "self.global_step and self.current_epoch are there, as tensors."
@@ -52,9 +56,10 @@ class _Trainer(Unavailable):
 
     def plan(self, loader: Any) -> None:
         limits = [self.max_steps] if "max-steps" in self._settings else []
-        if "max-epochs" in self._settings and hasattr(loader, "__len__"):
+        if "max-epochs" in self._settings:
             batches = self.accumulate_grad_batches * int(self._settings.get("devices", 1))
-            limits.append(self.max_epochs * math.ceil(len(loader) / batches))
+            with suppress(TypeError):  # a stream has no length
+                limits.append(self.max_epochs * math.ceil(len(loader) / batches))
         if limits:
             self.estimated_stepping_batches = min(limits)
 
@@ -79,6 +84,7 @@ class _Log:
     def __init__(self, split: str) -> None:
         self._split = split
         self.metrics: dict[str, Metric] = {}
+        self.names: list[str] = []  # as they were logged
 
     def __call__(self, name: str, value: Any, *positional: Any, **options: Any) -> None:
         options |= zip(_LOG_OPTIONS, positional, strict=False)
@@ -94,7 +100,14 @@ class _Log:
                 "Log a mean, or compute it afterwards from the output of `dshost predict`.",
                 current_line(),
             )
-        self.metrics[metric_name(self._split, name)] = Metric(value, options.get("batch_size"))
+        key = metric_name(self._split, name)
+        if self.metrics.setdefault(key, Metric(value, options.get("batch_size"))).mean is not value:
+            raise Refusal(
+                f"'{name}' would replace another value that this step logs as {self._split}/{key}",
+                "Give each its own name, or log their mean.",
+                current_line(),
+            )
+        self.names.append(name)
 
 
 def _result(split: str, output: Any, metrics: dict[str, Any]) -> Result:
@@ -111,16 +124,37 @@ def _result(split: str, output: Any, metrics: dict[str, Any]) -> Result:
     return Result(loss, metrics)
 
 
-def _step(model: Any, owner: Any, split: str, method: Callable[..., Any], trainer: Any) -> Step:
+def _stand_ins(owners: list[Any], trainer: _Trainer) -> ExitStack:
+    """For a datamodule's trainer, and for the optimizer or scheduler if the module has kept it."""
+    stack = ExitStack()
+    *datamodules, model = owners
+    for datamodule in datamodules:
+        stack.enter_context(mock.patch.object(datamodule, "trainer", trainer, create=True))
+    fix = "Return the scheduler from configure_optimizers: dshost steps it, and logs the rate."
+    for name, value in list(vars(model).items()):
+        if isinstance(value, torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler):
+            absent = Unavailable(f"self.{name}", fix)
+            stack.enter_context(mock.patch.object(model, name, absent))
+    return stack
+
+
+def _step(
+    source: Source, owners: list[Any], split: str, trainer: _Trainer, watched: str | None
+) -> Step:
+    model = owners[-1]
+    method = getattr(model, _STEPS[split])
     base = next(c for c in type(model).__mro__ if c.__name__ == "LightningModule")
+    before, after = (
+        getattr(next((x for x in owners if is_overridden(x, name)), model), name)
+        for name in ("on_before_batch_transfer", "on_after_batch_transfer")
+    )
     takes_index = len(inspect.signature(method).parameters) > 1
     index = Unavailable("batch_idx", f"Remove its use; {_CLOCK}")
     absent = "Remove the call: dshost writes what self.log is given."
-    phase = {"training": "train", "validating": "val", "testing": "test", "predicting": "predict"}
 
     def run(batch: Any, clock: Tensor) -> Result:
         logged = _Log(split)
-        vars(trainer).update({name: split == value for name, value in phase.items()})
+        vars(trainer).update({name: split == value for name, value in _PHASES.items()})
         properties = mock.patch.multiple(
             base,
             global_step=clock[0],
@@ -128,64 +162,14 @@ def _step(model: Any, owner: Any, split: str, method: Callable[..., Any], traine
             logger=Unavailable("self.logger", absent),
             loggers=Unavailable("self.loggers", absent),
         )
-        with properties, _attached(model, trainer, logged):
-            batch = owner.on_after_batch_transfer(owner.on_before_batch_transfer(batch, 0), 0)
+        with properties, _stand_ins(owners, trainer), _attached(model, trainer, logged):
+            batch = after(before(batch, 0), 0)
             output = method(batch, index) if takes_index else method(batch)
+        if split == "val":
+            insist_on_watched(source, watched, logged.names)
         return _result(split, output, logged.metrics)
 
     return Step(run, method)
-
-
-def _loaders(owner: Any) -> dict[str, Any]:
-    loaders = {}
-    for split in SPLITS:
-        method = f"{split}_dataloader"
-        if not is_overridden(owner, method):
-            continue
-        loader = getattr(owner, method)()
-        if isinstance(loader, list | tuple) and len(loader) == 1:
-            loader = loader[0]
-        if isinstance(loader, list | tuple | Mapping):
-            raise Refusal(
-                f"{method} returns several loaders, but a split has one",
-                "Join them with ConcatDataset, or give each a run of `dshost validate`.",
-                line_of(getattr(owner, method)),
-            )
-        if loader is not None:
-            loaders[split] = loader
-    return loaders
-
-
-def _listed(value: Any) -> list[Any]:
-    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
-
-
-def _read_optimizers(source: Source, configure: Callable[[], Any]) -> None:
-    """Accepts each of the forms that Lightning documents."""
-    source.optimizer_line = line = line_of(configure)
-    optimizers = _listed(configure())
-    schedulers, monitor = [], None
-    if len(optimizers) == 2 and isinstance(optimizers[0], list):
-        optimizers, schedulers = optimizers[0], _listed(optimizers[1])
-    if len(optimizers) == 1 and isinstance(entry := optimizers[0], Mapping):
-        optimizers, schedulers = [entry["optimizer"]], _listed(entry.get("lr_scheduler"))
-        monitor = entry.get("monitor")
-    if len(optimizers) != 1 or not isinstance(optimizers[0], Optimizer):
-        problem = "configure_optimizers must give exactly one optimizer"
-        raise Refusal(problem, "Use parameter groups for different settings.", line)
-    if len(schedulers) > 1:
-        raise Refusal("there are several schedulers", "Join them with ChainedScheduler.", line)
-
-    source.optimizer = optimizers[0]
-    for given in schedulers:
-        entry = given if isinstance(given, Mapping) else {"scheduler": given}
-        if entry.get("frequency", 1) != 1:
-            fix = "Use 1, with a scheduler that changes the rate less often."
-            raise Refusal("the scheduler's frequency is not 1", fix, line)
-        monitor = entry.get("monitor", monitor) or "val_loss"
-        split = "train" if metric_name("train", monitor) != monitor else "val"
-        watched = f"{split}/{metric_name(split, monitor)}"
-        source.scheduler = Scheduler(entry["scheduler"], entry.get("interval", "epoch"), watched)
 
 
 def lightning_source(
@@ -201,29 +185,19 @@ def lightning_source(
     if datamodule is not None:
         trainer.datamodule = datamodule
     with _attached(model, trainer):
-        for owner in owners:
-            owner.prepare_data()
-        for stage, method in (("fit", "train"), ("test", "test"), ("predict", "predict")):
-            if stage == "fit" or is_overridden(owners[0], f"{method}_dataloader"):
-                for owner in owners:
-                    owner.setup(stage)
-        model.configure_model()
-        source = Source(model, {}, _loaders(model) | _loaders(owners[0]) | loaders)
+        source = Source(model, {}, set_up(model, owners, loaders))
         trainer.plan(source.loaders.get("train"))
-        _read_optimizers(source, model.configure_optimizers)
+        watched = read_optimizers(source, model.configure_optimizers)
     if source.scheduler:
         source.scheduler.surroundings = lambda: _attached(model, trainer)
+        if watched:
+            source.scheduler.monitor = f"val/{metric_name('val', watched)}"
 
-    transfers = ("on_before_batch_transfer", "on_after_batch_transfer")
-    owner = next((x for x in owners if any(is_overridden(x, name) for name in transfers)), model)
-    for split, name in zip(SPLITS, _STEPS, strict=True):
+    for split, name in _STEPS.items():
         if is_overridden(model, name) and name not in ignore:
-            source.steps[split] = _step(model, owner, split, getattr(model, name), trainer)
+            source.steps[split] = _step(source, owners, split, trainer, watched)
     if "train" not in source.steps:
         raise Refusal(f"{type(model).__name__} has no training_step", "Add one.")
-    if evaluating := [name for name, module in model.named_modules() if not module.training]:
-        log.warning(
-            "'%s' is in evaluation mode and stays so during training, as in Lightning",
-            evaluating[0] or type(model).__name__,
-        )
+    if "val" not in source.steps:
+        insist_on_watched(source, watched, ())
     return source

@@ -41,8 +41,10 @@ def plain_steps(
         return Result(values.pop("loss"), {name: Metric(mean) for name, mean in values.items()})
 
     # from_pretrained leaves the whole model evaluating. A part alone was left so on purpose.
-    if not model.training:
-        model.train()
+    evaluating = [part for part in model.modules() if model.training and not part.training]
+    model.train()  # always, since a model's own may freeze its batch norms
+    for part in evaluating:
+        part.training = False
     steps = dict.fromkeys(("train", "val", "test"), Step(compute_loss, loss or model.forward))
     if predict:
         steps["predict"] = Step(

@@ -75,7 +75,8 @@ def _named(scheduler: Scheduler, group: int, length: int | None) -> Settings | N
     # Past its end, dshost's cosine stays at the bottom where PyTorch's rises again.
     if settings and settings["name"] == "cosine" and (length is None or length > settings["total"]):
         return None
-    if settings and not all(isinstance(settings.get(x, 0), int) for x in ("warmup", "total")):
+    counts = ("warmup", "total", "step-size")
+    if settings and not all(isinstance(settings.get(x, 0), int) for x in counts):
         return None
     return settings
 
@@ -140,6 +141,9 @@ def schedules_of(
         raise Refusal(f"the interval '{scheduler.interval}' is unknown", "Use step or epoch.", line)
     if getattr(scheduler.instance, "last_epoch", 0) > 0:
         raise Refusal("the scheduler has already been stepped", "Export with a new one.", line)
+
+    if getattr(scheduler.instance, "mode", None) == "max" and scheduler.monitor == "val/loss":
+        log.warning("the scheduler would watch val/loss rise; give dshost --sched.monitor val/NAME")
 
     length = settings.get(f"max-{scheduler.interval}s")
     interval = {"interval": scheduler.interval}
