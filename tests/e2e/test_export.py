@@ -107,6 +107,12 @@ def test_any_split_of_a_step_trains_alike(model, trained, tmp_path, split):
     torch.testing.assert_close(parameters(run), parameters(trained), atol=1e-4, rtol=0)
 
 
+def test_numbers_left_unread_as_on_a_gpu_give_the_same_run(model, trained, tmp_path):
+    run = model.fit(tmp_path, *TWENTY, "--check-steps", "late")
+    assert run.weights_hash == trained.weights_hash
+    assert run.history() == trained.history()
+
+
 def test_predictions_match_where_one_sample_needs_a_graph_of_its_own(model, trained, tmp_path):
     assert "compiling the predict step again, for a batch of 1" in model.stderr
     start = ("--init-from", trained.directory / "model.safetensors")

@@ -1,6 +1,7 @@
 """The parts of an export that need no compiler: schedules, data, the check, and dshost-convert."""
 
 import argparse
+import itertools
 import os
 
 import lightning
@@ -235,6 +236,12 @@ def test_each_sequence_is_written_with_its_own_lengths_and_padding(tmp_path):
     assert written.pop("target.lengths").tolist() == [6, 5, 3, 2]
     assert written.pop("lengths").tolist() == [6, 5, 4, 5]
     torch.testing.assert_close(written, loader.collate_fn(loader.dataset))
+
+
+def test_an_endless_loader_is_refused_and_leaves_nothing(tmp_path):
+    with pytest.raises(Refusal, match="train loader has not ended after 100,000 batches"):
+        write_data({"train": itertools.repeat(torch.ones(1))}, tmp_path)
+    assert not list(tmp_path.iterdir())
 
 
 def test_padding_on_the_left_is_refused(tmp_path):

@@ -63,20 +63,22 @@ class Exported final : public dshost::Model {
     const Graph& graph = add_batch(step, inputs);
     const GraphSpec& spec = graph.spec();
     Tensors outputs;
-    at::Tensor numbers;
+
     const auto run_graph = [&](const at::Tensor& seed) {
       inputs.insert(inputs.end(), {seed, clock()});
       outputs = graph.run(std::move(inputs));
-      numbers = outputs.front().cpu();
     };
-    const auto number = [&](size_t i) { return numbers.const_data_ptr<float>()[i]; };
+    const auto number = [&](size_t i) -> dshost::Number {
+      if (leaves_numbers_unread_) return outputs.front().select(0, static_cast<int64_t>(i));
+      return outputs.front().const_data_ptr<float>()[i];
+    };
 
     if (step.training()) {
       Tensors parameters;
       for (const size_t position : spec.gradients) parameters.push_back(weights_.at(position));
       const auto compute = [&](const at::Tensor& seed) {
         run_graph(seed);
-        return take_gradients(outputs, /*has_weight=*/number(1) != 0);
+        return take_gradients(outputs);
       };
       step.backward(DeferredGradients::apply(
           at::TensorList(parameters), c10::make_intrusive<DeferredGradients::Compute>(compute)));
@@ -157,15 +159,22 @@ class Exported final : public dshost::Model {
   }
 
   [[nodiscard]] at::Tensor clock() const {
-    return at::tensor({run().progress->step, run().progress->epoch}, at::kLong).to(device_);
+    return at::tensor({run().progress->step, run().progress->epoch}, at::kLong)
+        .to(device_, at::kLong, /*non_blocking=*/true);
   }
 
-  static Tensors take_gradients(Tensors& outputs, bool has_weight) {
+  // A batch without weight gives zeros, since a mean over nothing has NaN for its gradient.
+  Tensors take_gradients(Tensors& outputs) const {
     Tensors gradients(std::make_move_iterator(outputs.begin() + 1),
                       std::make_move_iterator(outputs.end()));
+    const at::Tensor& numbers = outputs.front();
+    const at::Tensor weightless =
+        leaves_numbers_unread_ ? numbers.select(0, 1).eq(0) : at::Tensor();
     for (at::Tensor& gradient : gradients) {
-      if (!has_weight) {
-        gradient = at::zeros_like(gradient);  // a mean over nothing has NaN for its gradient
+      if (leaves_numbers_unread_) {
+        gradient = gradient.masked_fill(weightless, 0);
+      } else if (numbers.const_data_ptr<float>()[1] == 0) {
+        gradient = at::zeros_like(gradient);
       } else if (gradient.storage().use_count() > 1) {
         gradient = gradient.clone();  // two may be equal, and each is then scaled in place
       }
@@ -176,6 +185,9 @@ class Exported final : public dshost::Model {
   dshost::Package package_;
   Description description_;
   at::Device device_;
+  // Reading the loss's weight or a metric would wait for a GPU.
+  bool leaves_numbers_unread_ =
+      !device_.is_cpu() || host().setting<std::string>("check-steps") == "late";
   Tensors weights_;
   at::Tensor unit_seed_;
   std::array<std::vector<Graph>, kSplitNames.size()> graphs_;

@@ -15,6 +15,23 @@ from dshost.export.batch import tensors_of
 from dshost.export.refusal import Refusal, log
 from dshost.export.source import SPLITS, Settings
 
+_MOST_UNCOUNTED_BATCHES = 100_000
+
+
+def _ending(split: str, loader: Any) -> Iterator[Any]:
+    """The loader's batches. One without a length may be endless, and would fill the disk."""
+    try:
+        most = max(len(loader), _MOST_UNCOUNTED_BATCHES)
+    except TypeError:
+        most = _MOST_UNCOUNTED_BATCHES
+    for count, batch in enumerate(loader):
+        if count == most:
+            raise Refusal(
+                f"the {split} loader has not ended after {most:,} batches",
+                "Cut an endless data set to one epoch, or give a long one a __len__.",
+            )
+        yield batch
+
 
 def _indices(loader: Any) -> list[int] | None:
     """The samples of an epoch, if the loader only batches and perhaps shuffles them."""
@@ -141,7 +158,9 @@ def _read_split(split: str, loader: Any, scratch: Path) -> dict[str, Tensor]:
     indices = _indices(loader)
     if indices is None:
         log.warning("the %s data is one pass of its loader; its sampler will not draw again", split)
-    batches = loader if indices is None else _load(loader, indices, loader.batch_sampler.batch_size)
+        batches = _ending(split, loader)
+    else:
+        batches = _load(loader, indices, loader.batch_sampler.batch_size)
     columns = _spool(batches, scratch / "batches")
     if not any(column.is_ragged for column in columns.values()):
         return {name: column.stacked() for name, column in columns.items()}
