@@ -140,7 +140,7 @@ class Peers:
         if peer.startswith("Lightning"):
             train_with_lightning(work, self.model, self.samples, meter, bare="bare" in peer)
         elif peer == "torch.compile":
-            if not self.compiled:
+            if self.compiled is None:
                 torch.compiler.reset()
                 self.compiled = torch.compile(self.model, dynamic=False)
             train_by_hand(work, self.model, self.compiled, self.samples, meter)
@@ -159,6 +159,8 @@ def main() -> None:
         answer = peers.obey(json.loads(line))
         if os.environ.get("RANK", "0") == "0":
             print(json.dumps(answer), file=answers, flush=True)
+    if torch.distributed.is_initialized():
+        os._exit(0)  # Gloo's threads now and then abort the interpreter's own exit
 
 
 if __name__ == "__main__":
