@@ -50,6 +50,8 @@ def changes_since(settings: Settings, space: Space, command: Command) -> list[st
         return changed_settings(settings, command.resolve(first_point(space)))
     except UsageError as error:
         return [f"dshost refuses its arguments: {error}"]
+    except OSError:
+        return []  # dshost itself is gone, which the next trial's start reports
 
 
 def first_point(space: Space) -> Point:
