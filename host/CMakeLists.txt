@@ -24,3 +24,6 @@ target_link_libraries(dshost_host
 
 add_executable(dshost main.cpp)
 target_link_libraries(dshost PRIVATE dshost_host)
+
+# Each adds its sources to dshost_host.
+dshost_add_folders(*)
