@@ -1,10 +1,18 @@
 cmake_minimum_required(VERSION 3.25)
-project(dshost VERSION 0.1.0 LANGUAGES C CXX)
+project(dshost VERSION 1.0.0 LANGUAGES C CXX
+  DESCRIPTION "A training runtime on LibTorch, made of plugins")
 
-option(DSHOST_TESTS "Build the tests" ON)
+# A plugin's project that fetches this one gets the headers and dshost_add_plugin(), and no more.
+option(DSHOST_RUNTIME "Build dshost itself, beside the plugin API" ${PROJECT_IS_TOP_LEVEL})
+option(DSHOST_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(DSHOST_WERROR "Treat compiler warnings as errors" OFF)
 
-if(NOT CMAKE_BUILD_TYPE)
+if(NOT DSHOST_RUNTIME)
+  add_subdirectory(plugin_api)
+  return()
+endif()
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
 endif()
 set(CMAKE_C_STANDARD 11)
@@ -43,6 +51,7 @@ function(dshost_add_folders pattern)
 endfunction()
 
 add_subdirectory(plugin_api)
+add_subdirectory(plugin_api/python)
 add_subdirectory(core)
 add_subdirectory(host)
 dshost_add_folders(plugins/*/*)
@@ -51,6 +60,7 @@ dshost_add_folders(plugins/*/*)
 add_custom_target(product)
 get_property(plugins GLOBAL PROPERTY DSHOST_PLUGIN_TARGETS)
 add_dependencies(product dshost dshost_core ${plugins})
+add_subdirectory(packaging)
 
 if(DSHOST_TESTS)
   enable_testing()

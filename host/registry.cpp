@@ -56,9 +56,17 @@ std::vector<fs::path> libraries_in(const fs::path& folder) {
 
 }  // namespace
 
+Installation Installation::at(const fs::path& prefix) {
+  const fs::path site = (prefix == "/usr" ? "/" : prefix) / "etc/dshost";
+  return {.core = prefix / "lib/libdshost-core.so",
+          .plugins = prefix / "lib/dshost",
+          .site_defaults = site / "defaults.yaml",
+          .site_libtorch = site / "libtorch",
+          .packaged_libtorch = prefix / "lib/dshost/libtorch"};
+}
+
 Installation Installation::of_this_program() {
-  const fs::path lib = fs::read_symlink("/proc/self/exe").parent_path().parent_path() / "lib";
-  return {.core = lib / "libdshost-core.so", .plugins = lib / "dshost"};
+  return at(fs::read_symlink("/proc/self/exe").parent_path().parent_path());
 }
 
 std::vector<fs::path> search_path(const Names& plugin_dirs, const char* variable,

@@ -36,7 +36,12 @@ using PluginRef = std::shared_ptr<const PluginFile>;
 struct Installation {
   std::filesystem::path core;
   std::filesystem::path plugins;
+  // None of these need exist.
+  std::filesystem::path site_defaults;
+  std::filesystem::path site_libtorch;  // a link, which the site makes
+  std::filesystem::path packaged_libtorch;
 
+  static Installation at(const std::filesystem::path& prefix);
   static Installation of_this_program();
 };
 
