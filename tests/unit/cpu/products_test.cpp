@@ -241,6 +241,48 @@ TEST_P(OwnProducts, RoundAlikeOnAnyThreads) {
   }
 }
 
+// About three quarters of it are zero.
+at::Tensor rectified(int64_t rows, int64_t columns, bool transposed) {
+  return (transposed ? at::randn({columns, rows}).t() : at::randn({rows, columns})).sub(0.7).relu();
+}
+
+TEST_P(OwnProducts, SkippingZerosChangesNoNumber) {
+  const auto pick = [](int64_t least, int64_t most) {
+    return at::randint(least, most + 1, {}).item<int64_t>();
+  };
+  for (int round = 0; round < 48; ++round) {
+    const int64_t rows = 2 * pick(16, round % 5 == 0 ? 270 : 40);
+    const int64_t depth = pick(32, round % 3 == 0 ? 1100 : 140);
+    const int64_t columns = pick(128, 400);
+    const at::Tensor left = rectified(rows, depth, round % 2 == 0);
+    const at::Tensor right =
+        round % 4 < 2 ? at::randn({depth, columns}) : at::randn({columns, depth}).t();
+    const at::Tensor bias = at::randn({columns});
+    const int beta = round % 8 < 4 ? 1 : 0;
+    const at::Tensor product = at::addmm(bias, left, right, beta, 0.3);
+    expect_close(product, at::cpu::addmm(bias, left, right, beta, 0.3));
+    // Two rows are too few to skip anything.
+    for (const int64_t row : {int64_t{0}, pick(0, rows - 2), rows - 2}) {
+      ASSERT_TRUE(at::addmm(bias, left.narrow(0, row, 2), right, beta, 0.3)
+                      .equal(product.narrow(0, row, 2)))
+          << left.sizes() << left.strides() << " x " << right.sizes() << right.strides();
+    }
+  }
+}
+
+TEST_P(OwnProducts, ZeroTimesInfinityIsStillNan) {
+  for (const float poison :
+       {std::numeric_limits<float>::infinity(), std::numeric_limits<float>::quiet_NaN()}) {
+    const at::Tensor left = rectified(40, 100, false);
+    const at::Tensor right = at::randn({100, 200});
+    right[70][150].fill_(poison);
+    left[3][5].fill_(poison);
+    const at::Tensor product = at::mm(left, right);
+    EXPECT_TRUE(product.isnan().equal(at::cpu::mm(left, right).isnan()));
+    EXPECT_EQ(product.isfinite().sum().item<int64_t>(), 39 * 199);
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(Own, OwnProducts, testing::ValuesIn(own_choices()));
 INSTANTIATE_TEST_SUITE_P(Own, Products, testing::ValuesIn(own_choices()));
 INSTANTIATE_TEST_SUITE_P(Onednn, Products, testing::Values(Choice{nullptr, Matmul::kOnednn}));

@@ -10,6 +10,27 @@ inline constexpr int64_t kTileRows = 6;
 inline constexpr int64_t kTileVectors = kLanes / 4;
 inline constexpr int64_t kTileColumns = kTileVectors * kLanes;
 
+// A block's depth, and that of one whose left operand must be copied. That is copied again for each
+// block of columns, and shallow blocks are wider.
+inline constexpr int64_t kDeepestBlock = 512;
+inline constexpr int64_t kDeepestCopy = 256;
+
+// What is left of a product from a row, a column and a depth on.
+inline Product part_of(const Product& whole, int64_t row, int64_t column, int64_t depth) {
+  return {.rows = whole.rows - row,
+          .columns = whole.columns - column,
+          .depth = whole.depth - depth,
+          .left = from(whole.left, row, depth),
+          .right = from(whole.right, depth, column),
+          .addend = from(whole.addend, row, column),
+          .result = from(whole.result, row, column),
+          .scale = whole.scale};
+}
+
+bool is_worth_skipping_zeros(const Product& product);
+// For one block's depth, and columns that fill whole vectors.
+void multiply_skipping_zeros(const Product& block, float* scratch);
+
 // Reads its operands where they are, so they should be in the cache. The right one's rows are
 // consecutive and padded to whole vectors; its column stride is from one tile's columns to the
 // next.

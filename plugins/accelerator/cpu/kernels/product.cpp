@@ -7,7 +7,6 @@ namespace cpu::DSHOST_ISA {
 namespace {
 
 constexpr int64_t kBlockFloats = int64_t{64} << 10U;  // half of the smallest level-2 cache
-constexpr int64_t kDeepestBlock = 512;
 constexpr int64_t kBandRows = 48;
 constexpr int64_t kBandStride =
     kDeepestBlock + 16;  // so that its rows fall in different cache sets
@@ -64,41 +63,49 @@ void multiply_block(Product block, float* scratch) {
   // In place, each step along a row would need a cache line of its own, often in the same set.
   float* const copy = scratch + kBlockFloats;
   for (int64_t row = 0; row < block.rows; row += kBandRows) {
-    Product band = block;
-    band.rows = least(kBandRows, block.rows - row);
-    pack(from(block.left, row, 0), band.rows, block.depth, copy, kBandStride);
+    Product band = part_of(block, row, 0, 0);
+    band.rows = least(kBandRows, band.rows);
+    pack(band.left, band.rows, block.depth, copy, kBandStride);
     band.left = {copy, kBandStride, 1};
-    band.addend = from(block.addend, row, 0);
-    band.result = from(block.result, row, 0);
     multiply_tiles(band);
   }
 }
 
-// The size of equal parts that are as large as they may be.
-int64_t even_size(int64_t count, int64_t most) { return parts_of(count, parts_of(count, most)); }
+// Calls visit with each `depth` of a product's terms, which add to those before.
+template <class Visit>
+void for_each_block(const Product& whole, int64_t depth, const Visit& visit) {
+  for (int64_t done = 0; done < whole.depth; done += depth) {
+    Product block = part_of(whole, 0, 0, done);
+    block.depth = least(depth, block.depth);
+    if (done > 0) block.addend = as_input(block.result);
+    visit(block);
+  }
+}
 
-}  // namespace
-
-void multiply(const Product& product, float* scratch) {
-  // A left operand that is copied is copied again for each block of columns, so those are wider.
-  const int64_t depth =
-      even_size(product.depth, kDeepestBlock / (product.left.column_stride == 1 ? 1 : 2));
+void multiply_dense(const Product& product, int64_t depth, float* scratch) {
   const Product whole = is_cheaper_transposed(product, depth) ? as_transposed(product) : product;
   const int64_t columns = kTileColumns * even_size(parts_of(whole.columns, kTileColumns),
                                                    kBlockFloats / (depth * kTileColumns));
   for (int64_t column = 0; column < whole.columns; column += columns) {
-    const Output result = from(whole.result, 0, column);
-    for (int64_t done = 0; done < whole.depth; done += depth) {
-      multiply_block({.rows = whole.rows,
-                      .columns = least(columns, whole.columns - column),
-                      .depth = least(depth, whole.depth - done),
-                      .left = from(whole.left, 0, done),
-                      .right = from(whole.right, done, column),
-                      .addend = done == 0 ? from(whole.addend, 0, column) : as_input(result),
-                      .result = result,
-                      .scale = whole.scale},
-                     scratch);
-    }
+    Product part = part_of(whole, 0, column, 0);
+    part.columns = least(columns, part.columns);
+    for_each_block(part, depth, [=](const Product& block) { multiply_block(block, scratch); });
+  }
+}
+
+}  // namespace
+
+void multiply(const Product& product, float* scratch) {
+  const int64_t depth =
+      even_size(product.depth, product.left.column_stride == 1 ? kDeepestBlock : kDeepestCopy);
+  Product sparse = product;
+  sparse.columns = is_worth_skipping_zeros(product) ? product.columns / kLanes * kLanes : 0;
+  if (sparse.columns > 0) {
+    for_each_block(sparse, depth,
+                   [=](const Product& block) { multiply_skipping_zeros(block, scratch); });
+  }
+  if (sparse.columns < product.columns) {
+    multiply_dense(part_of(product, 0, sparse.columns, 0), depth, scratch);
   }
 }
 

@@ -6,16 +6,6 @@
 namespace cpu::DSHOST_ISA {
 namespace {
 
-// Calls visit(0), visit(1), ... An array stays in registers only if its indices are constants from
-// the start, which unrolling a loop makes them too late.
-template <int64_t kCount, class Visit>
-void repeat(const Visit& visit) {
-  if constexpr (kCount > 0) {
-    repeat<kCount - 1>(visit);
-    visit(kCount - 1);
-  }
-}
-
 // For the last columns, and for a result or addend whose columns are not consecutive.
 [[gnu::noinline]] void finish_one_by_one(const Product& product, int64_t row, int64_t column,
                                          int64_t rows, const float* sums, int64_t stride) {

@@ -24,6 +24,21 @@ constexpr int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 constexpr int64_t parts_of(int64_t count, int64_t size) { return (count + size - 1) / size; }
 constexpr int64_t round_up(int64_t count, int64_t size) { return parts_of(count, size) * size; }
 
+// The size of equal parts that are as large as they may be.
+constexpr int64_t even_size(int64_t count, int64_t most) {
+  return parts_of(count, parts_of(count, most));
+}
+
+// Calls visit(0), visit(1), ... An array stays in registers only if its indices are constants from
+// the start, which unrolling a loop makes them too late.
+template <int64_t kCount, class Visit>
+void repeat(const Visit& visit) {
+  if constexpr (kCount > 0) {
+    repeat<kCount - 1>(visit);
+    visit(kCount - 1);
+  }
+}
+
 // Subtracting zero changes no number, so the compiler drops it.
 inline Vector splat(float value) { return value - Vector{}; }
 
@@ -69,6 +84,17 @@ inline Integers lane_numbers() {
   Integers numbers{};
   for (int32_t lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
   return numbers;
+}
+
+// A bit for each lane. A NaN counts.
+inline uint32_t nonzero_lanes(Vector vector) {
+  uint32_t lanes = 0;
+  for (int64_t first = 0; first < kLanes; first += 8) {
+    __m256 eight;
+    std::memcpy(&eight, reinterpret_cast<const float*>(&vector) + first, sizeof eight);
+    lanes |= _mm256_movemask_ps(_mm256_cmp_ps(eight, __m256{}, _CMP_NEQ_UQ)) << first;
+  }
+  return lanes;
 }
 
 inline float sum_of_lanes(Vector vector) {
