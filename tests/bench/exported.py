@@ -1,15 +1,15 @@
 """The speed of a model exported from Python, beside the same in Lightning and torch.compile."""
 
 import json
-from collections import defaultdict
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 from common import BUILD, execute, spread, verdict
 from contest import Contest, peer_server
-from steps import GPT, MLP, check_losses
+from steps import GPT, MLP, take_turns
 from work import Work
 
 ORDER = "order.json"
@@ -39,18 +39,13 @@ def bench_exported(folder: Path, rounds: int) -> None:
     with peer_server(folder) as server:
         for work in WORKS:
             contest = ExportedContest(work, folder)
-            rates, gaps = defaultdict(list), []
-            for _ in range(rounds):
-                results = {"dshost": contest.run_dshost()}
-                results |= {peer: contest.run_peer(peer, server) for peer in work.peers}
-                gaps.append(check_losses(work, results))
-                for name, result in results.items():
-                    rates[name].append(result.samples_per_second)
+            peers = {peer: partial(contest.run_peer, peer, server) for peer in work.peers}
+            rates, gap = take_turns(work, {"dshost": contest.run_dshost, **peers}, rounds)
 
             print(f"\nExported {work.title}, one thread\n| Trainer | ms a step |\n|---|---|")
             for name, values in rates.items():
                 print(f"| {name} | {spread([1e3 * work.batch / rate for rate in values], '.4g')} |")
-            print(f"Losses agree to {max(gaps):.2%}.")
+            print(f"Losses agree to {gap:.2%}.")
             for peer, target in work.targets.items():
                 lead = median(rates["dshost"]) / median(rates[peer])
                 print(f"Target, {target} times {peer}: {lead:.2f}, {verdict(lead >= target)}")

@@ -115,6 +115,19 @@ def report(work: Work, rates: dict[str, list[float]], gap: float) -> None:
             print(f"Target, 90% of that: {verdict(share >= 0.9)}")
 
 
+def take_turns(
+    work: Work, trainers: dict[str, Callable[[], Result]], rounds: int
+) -> tuple[dict[str, list[float]], float]:
+    """Each trainer's samples a second in each round, and how far apart their losses were."""
+    rates, gaps = defaultdict(list), []
+    for _ in range(rounds):
+        results = {name: train() for name, train in trainers.items()}
+        gaps.append(check_losses(work, results))
+        for name, result in results.items():
+            rates[name].append(result.samples_per_second)
+    return rates, max(gaps)
+
+
 def bench_steps(works: list[Work], folder: Path, rounds: int) -> None:
     product_rates()
     with peer_server(folder) as server:
@@ -127,10 +140,4 @@ def bench_steps(works: list[Work], folder: Path, rounds: int) -> None:
             }
             if work.ranks > 1:
                 trainers[ONE_RANK] = partial(contest.run_dshost, "--devices", 1)
-            rates, gaps = defaultdict(list), []
-            for _ in range(rounds):
-                results = {name: train() for name, train in trainers.items()}
-                gaps.append(check_losses(work, results))
-                for name, result in results.items():
-                    rates[name].append(result.samples_per_second)
-            report(work, rates, max(gaps))
+            report(work, *take_turns(work, trainers, rounds))
