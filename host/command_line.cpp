@@ -21,15 +21,42 @@ po::options_description run_flags() {
       ("plugin", text("NAME|PATH"), "Load a plugin; repeatable")                           //
       ("no-plugin", text("NAME"), "Leave out a default or configured plugin; repeatable")  //
       ("plugin-dir", text("DIR"), "Search this folder for plugins first; repeatable")      //
-      ("config", text("FILE"), "Read settings from JSON; repeatable, and flags win")       //
-      ("nodes", text("N"), "Run on this many nodes, with one dshost on each")              //
-      ("node-rank", text("K"), "This node's number, from 0")                               //
-      ("rendezvous", text("HOST:PORT"), "Where node 0 listens for the others")             //
-      ("print-config", "Print the settings as JSON, and stop")                             //
-      ("dry-run", "Check everything, print the plan, and stop")                            //
-      ("help,h", "Print this help")                                                        //
-      ("version", "Print the versions of dshost, its plugin ABI and LibTorch");
+      ("config", text("FILE"),
+       "Read settings from YAML, JSON or CSV; repeatable, and flags win")                       //
+      ("nodes", text("N"), "Run on this many nodes, with one dshost on each")                   //
+      ("node-rank", text("K"), "This node's number, from 0")                                    //
+      ("rendezvous", text("HOST:PORT"), "Where node 0 listens for the others")                  //
+      ("print-config", "Print the settings as JSON, and stop")                                  //
+      ("dry-run", "Check everything, print the plan and where each value came from, and stop")  //
+      ("help,h", "Print this help")                                                             //
+      ("version", "Print the versions of dshost, its ABI, LibTorch and CUDA");
   return flags;
+}
+
+po::options_description check_flags() {
+  po::options_description flags(/*line_length=*/100, /*min_description_length=*/60);
+  flags.add_options()                                                                 //
+      ("subject", text("MODEL"), "Train this model, in place of the built-in one")    //
+      ("only", text("CHECK"), "Make only this check; repeatable")                     //
+      ("skip", text("CHECK"), "Leave out this check; repeatable")                     //
+      ("ignore", text("NAME"), "A metric or key of state that may vary; repeatable")  //
+      ("time-limit", text("TIME"), "When a run counts as hung (default: 120)")        //
+      ("keep", text("DIR"), "Keep the runs in this new folder");
+  return flags;
+}
+
+// Those of a run, since any command may be asked for --help, and the command's own.
+po::options_description flags_of(const std::string& command) {
+  po::options_description flags = run_flags();
+  if (command == "plugins") flags.add_options()("kind", text("KIND"), "")("json", "");
+  if (command == "check") flags.add(check_flags());
+  return flags;
+}
+
+std::string help_of(const po::options_description& flags) {
+  std::ostringstream out;
+  flags.print(out, /*width=*/34);
+  return out.str();
 }
 
 // Boost must know an option to parse it, but settings depend on the plugins that this very command
@@ -59,9 +86,8 @@ std::vector<po::option> take_long_flag(const po::options_description& own, Names
   return {option};
 }
 
-std::vector<po::option> split(const Names& arguments, bool is_listing) {
-  po::options_description own = run_flags();
-  if (is_listing) own.add_options()("kind", text("KIND"), "")("json", "");
+std::vector<po::option> split(const Names& arguments, const std::string& command) {
+  const po::options_description own = flags_of(command);
   try {
     return po::command_line_parser(arguments)
         .options(own)
@@ -73,6 +99,13 @@ std::vector<po::option> split(const Names& arguments, bool is_listing) {
   } catch (const po::error& error) {
     throw UsageError(error.what());
   }
+}
+
+// A command with flags of its own, which must be known before the line is split.
+std::string likely_command(const Names& arguments) {
+  if (!arguments.empty() && arguments.front() == "check") return "check";
+  if (contains(arguments, "plugins")) return "plugins";
+  return contains(arguments, "check") ? "check" : "";
 }
 
 }  // namespace
@@ -104,11 +137,12 @@ Layer CommandLine::layer() const {
 
 CommandLine parse_command_line(const Names& arguments) {
   const std::string first = arguments.empty() ? "" : arguments.front();
-  if (first == "ckpt")
+  if (contains({"ckpt", "complete", "check-probe"}, first)) {
     return {.command = first, .operands = {arguments.begin() + 1, arguments.end()}};
+  }
 
   CommandLine line;
-  for (const po::option& option : split(arguments, contains(arguments, "plugins"))) {
+  for (const po::option& option : split(arguments, likely_command(arguments))) {
     if (option.position_key != -1) {
       line.operands.push_back(option.value.front());
       continue;
@@ -132,17 +166,25 @@ CommandLine parse_command_line(const Names& arguments) {
   return line;
 }
 
-Names host_flag_names() {
+Names host_flag_names() { return flag_names(""); }
+
+std::string host_flags_help() { return help_of(run_flags()); }
+
+std::string check_flags_help() { return help_of(check_flags()); }
+
+Names flag_names(const std::string& command) {
+  if (command == "plugins") return {"kind", "json", "plugin-dir"};
+  if (command == "help" || command == "new") return {"plugin-dir"};
   Names names;
-  const po::options_description flags = run_flags();
+  const po::options_description flags = flags_of(command);
   for (const auto& flag : flags.options()) names.push_back(flag->long_name());
   return names;
 }
 
-std::string host_flags_help() {
-  std::ostringstream out;
-  run_flags().print(out, /*width=*/34);
-  return out.str();
+bool is_host_switch(const std::string& command, const std::string& name) {
+  const po::options_description flags = flags_of(command);
+  const auto* flag = flags.find_nothrow(canonical(name), /*approx=*/false);
+  return flag != nullptr && flag->semantic()->min_tokens() == 0;
 }
 
 }  // namespace dshost::host

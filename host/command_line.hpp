@@ -12,7 +12,22 @@ namespace dshost::host {
 // In the order of DSH_FIT, DSH_VALIDATE, ...
 inline Names run_commands() { return {"fit", "validate", "test", "predict"}; }
 inline Names all_commands() {
-  return {"fit", "validate", "test", "predict", "plugins", "help", "ckpt"};
+  return {"fit", "validate", "test", "predict", "plugins", "help", "ckpt", "new", "check"};
+}
+// With those that only programs use.
+inline Names reserved_commands() {
+  Names names = all_commands();
+  names.insert(names.end(), {"complete", "check-probe"});
+  return names;
+}
+
+inline Names template_kinds() { return {"callback", "model", "strategy"}; }
+
+// The checks of `dshost check`, in their order.
+inline Names check_names() {
+  return {"manifest", "exports",      "libtorch",  "load",           "entry",
+          "create",   "interfaces",   "lifecycle", "repeat",         "state",
+          "resume",   "resume-ranks", "agreement", "agreement-ranks"};
 }
 
 struct Flag {
@@ -34,11 +49,16 @@ struct CommandLine {
   Layer layer() const;
 };
 
-// `arguments` leaves out the program. Everything after `ckpt` is an operand.
+// `arguments` leaves out the program. Everything after `ckpt` or `complete` is an operand.
 CommandLine parse_command_line(const Names& arguments);
 
 // The host's own flags of a run, without dashes, and the same as a help text.
 Names host_flag_names();
 std::string host_flags_help();
+std::string check_flags_help();
+
+// The host's own flags of any command, and whether one of them takes no value.
+Names flag_names(const std::string& command);
+bool is_host_switch(const std::string& command, const std::string& name);
 
 }  // namespace dshost::host

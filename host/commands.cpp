@@ -5,9 +5,13 @@
 
 #include "core/job.hpp"
 #include "core/store/commands.hpp"
+#include "host/check/check.hpp"
+#include "host/check/probe.hpp"
+#include "host/completion/completion.hpp"
 #include "host/launcher.hpp"
 #include "host/listing.hpp"
 #include "host/log.hpp"
+#include "host/new/project.hpp"
 #include "host/nodes.hpp"
 #include "host/plan.hpp"
 
@@ -22,13 +26,18 @@ Registry scan_plugins(const CommandLine& line) {
                         search_path(line.values("plugin-dir"), plugin_path(), installation));
 }
 
-// The one operand of `plugins` or `help`, or nothing.
-std::string checked_operand(const CommandLine& line, const Names& allowed_flags) {
+void refuse_other_flags(const CommandLine& line) {
+  const Names allowed_flags = flag_names(line.command);
   for (const Flag& flag : line.flags) {
     if (contains(allowed_flags, flag.name)) continue;
     throw UsageError("`dshost " + line.command + "` has no option " + quote("--" + flag.name) +
                      suggest(flag.name, allowed_flags, "", "--"));
   }
+}
+
+// The one operand of `plugins` or `help`, or nothing.
+std::string checked_operand(const CommandLine& line) {
+  refuse_other_flags(line);
   if (line.operands.size() > 1) {
     throw UsageError("`dshost " + line.command + "` takes one name, but " +
                      quote(line.operands[1]) + " is a second");
@@ -37,7 +46,7 @@ std::string checked_operand(const CommandLine& line, const Names& allowed_flags)
 }
 
 std::string list_plugins(const CommandLine& line) {
-  const std::string filter = checked_operand(line, {"kind", "json", "plugin-dir"});
+  const std::string filter = checked_operand(line);
   const Names kinds = line.values("kind");
   const Registry registry = scan_plugins(line);
   const auto files = matching_plugins(registry, filter,
@@ -48,8 +57,9 @@ std::string list_plugins(const CommandLine& line) {
 }
 
 std::string help(const CommandLine& line) {
-  const std::string topic = checked_operand(line, {"plugin-dir"});
+  const std::string topic = checked_operand(line);
   const Registry registry = scan_plugins(line);
+  if (topic == "check") return check_help();
   if (topic.empty() || (contains(all_commands(), topic) && !registry.find(topic))) {
     return general_help(registry);
   }
@@ -59,7 +69,7 @@ std::string help(const CommandLine& line) {
 // --help adds the options of the plugins that the rest of the line names.
 std::string help_flag(const CommandLine& line) {
   const Registry registry = scan_plugins(line);
-  std::string text = general_help(registry);
+  std::string text = line.command == "check" ? check_help() : general_help(registry);
   for (const Names& references : {line.values("plugin"), line.operands}) {
     for (const std::string& reference : references) {
       const PluginRef file = registry.find(reference);
@@ -80,9 +90,19 @@ std::string preview(const CommandLine& line) {
   return line.has("print-config") ? plan.settings.config_json() : describe_plan(plan);
 }
 
+std::string new_project(const CommandLine& line) {
+  refuse_other_flags(line);
+  return write_project(line.operands, scan_plugins(line));
+}
+
+std::string complete(const CommandLine& line) {
+  const Names names = completions(line.operands, Installation::of_this_program(), plugin_path());
+  return names.empty() ? "" : join(names, "\n") + "\n";
+}
+
 using Printer = std::string (*)(const CommandLine&);
 
-// Null unless the command only prints.
+// Null unless the command ends by printing a text.
 Printer printer_for(const CommandLine& line) {
   if (line.has("help")) return help_flag;
   if (line.has("version")) {
@@ -90,6 +110,9 @@ Printer printer_for(const CommandLine& line) {
   }
   if (line.command == "help") return help;
   if (line.command == "plugins") return list_plugins;
+  if (line.command == "new") return new_project;
+  if (line.command == "complete") return complete;
+  if (line.command == "check") return nullptr;
   return line.has("print-config") || line.has("dry-run") ? preview : nullptr;
 }
 
@@ -97,15 +120,20 @@ int dispatch(const std::string& program, const Names& arguments, const StopSigna
   if (arguments.empty()) throw UsageError("no MODEL was given; see `dshost --help`");
   const CommandLine line = parse_command_line(arguments);
   const Printer printer = printer_for(line);
-  if (printer == nullptr && line.command != "ckpt") {
-    return launch(program, request_for(line), signals);
-  }
-  signals.stand_down();
   int status = kExitFinished;
   if (printer != nullptr) {
+    signals.stand_down();
     std::cout << printer(line);
-  } else {
+  } else if (line.command == "ckpt") {
+    signals.stand_down();
     status = store::run_ckpt_command(line.operands, std::cout);
+  } else if (line.command == "check") {
+    status = check::run_check(line, scan_plugins(line), signals, std::cout);
+    signals.stand_down();  // only now, so that its runs are ended and removed first
+  } else if (line.command == "check-probe") {
+    return check::run_probe(program, line.operands, signals);
+  } else {
+    return launch(program, request_for(line), signals);
   }
   if (!std::cout.flush()) throw_errno("cannot write to standard output");
   return status;

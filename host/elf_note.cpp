@@ -10,6 +10,7 @@
 #include <optional>
 
 #include "host/descriptor.hpp"
+#include "host/elf_bytes.hpp"
 #include "host/error.hpp"
 
 // The linker's name for this program's own ELF header, which says what a plugin must be built for.
@@ -19,27 +20,10 @@ extern "C" const Elf64_Ehdr kOwnHeader __asm__("__ehdr_start")
 namespace dshost::host {
 namespace {
 
-using Bytes = std::span<const std::byte>;
-
-Bytes slice(Bytes file, uint64_t offset, uint64_t size, const char* what) {
-  if (offset > file.size() || size > file.size() - offset) {
-    throw UsageError("is truncated: " + std::string(what) + " runs past its " +
-                     std::to_string(file.size()) + " bytes; copy or build it again");
-  }
-  return file.subspan(offset, size);
-}
-
-// By copy, since nothing in the file need be aligned.
-template <class Record>
-Record load(Bytes bytes) {
-  Record record;
-  std::memcpy(&record, bytes.data(), sizeof(record));
-  return record;
-}
-
-[[noreturn]] void damaged(const std::string& what) {
-  throw UsageError("is damaged: " + what + "; copy or build it again");
-}
+using elf::Bytes;
+using elf::damaged;
+using elf::load;
+using elf::slice;
 
 Elf64_Ehdr read_header(Bytes file) {
   if (file.empty()) throw UsageError("is empty; copy or build it again");

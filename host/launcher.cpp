@@ -92,8 +92,10 @@ int run_with_restarts(Plan& plan, RunDirectory& directory, Rendezvous rendezvous
 
 }  // namespace
 
-int launch(const std::string& program, const Request& request, const StopSignals& signals) {
+int launch(const std::string& program, const Request& request, const StopSignals& signals,
+           const std::function<void(Plan&)>& amend) {
   Plan plan = plan_with_placement(request);
+  if (amend) amend(plan);
   for (const std::string& warning : plan.warnings) report(DSH_LOG_WARNING, warning);
   // The lock comes first: a second start of a running job should hear of that, not of its port.
   RunDirectory directory(plan);

@@ -7,6 +7,7 @@
 
 #include "host/command_line.hpp"
 #include "host/error.hpp"
+#include "host/version/version.hpp"
 
 namespace dshost::host {
 namespace {
@@ -24,8 +25,23 @@ Usage:
   dshost ckpt inspect|verify PATH
   dshost ckpt diff A B
   dshost ckpt export PATH OUT.safetensors
+  dshost new callback|model|strategy NAME
+  dshost check PLUGIN [OPTION...]       tests a plugin; see `dshost check --help`
 
 Exit status: 0 finished, 1 failed, 2 bad usage, config or plugin, 75 stopped and resumable.
+
+Options:
+)";
+
+constexpr const char* kCheckUsage =
+    R"(Tests that a plugin keeps the rules of the ABI, in short runs.
+
+Usage:
+  dshost check PLUGIN [OPTION...]       PLUGIN is a path or a name
+
+Other options, such as the plugin's own, go to those runs. --max-steps is their length (default: 12).
+
+Exit status: 0 no check failed, 1 one did, 2 bad usage.
 
 Options:
 )";
@@ -138,6 +154,10 @@ std::string general_help(const Registry& registry) {
   return kUsage + host_flags_help() + "\nSettings:\n" + option_entries(registry.core()->manifest);
 }
 
+std::string check_help() {
+  return kCheckUsage + check_flags_help() + "\n" + entry("CHECK", "is " + either(check_names()));
+}
+
 std::string plugin_help(const PluginFile& file) {
   const Manifest& manifest = file.manifest;
   std::string text = manifest.name + " (" + name_of(manifest.kind) + "): " + manifest.help + "\n" +
@@ -158,8 +178,9 @@ std::string plugin_help(const PluginFile& file) {
 
 std::string version_text(const Registry& registry) {
   const Manifest& core = registry.core()->manifest;
+  const bool has_cuda = !cuda_version().empty() && contains(registry.names(), "cuda");
   return "dshost " DSHOST_VERSION " (plugin ABI " + core.abi() + ", LibTorch " + core.libtorch() +
-         ")\n";
+         (has_cuda ? ", CUDA " + std::string(cuda_version()) : ", no CUDA") + ")\n";
 }
 
 }  // namespace dshost::host

@@ -77,11 +77,7 @@ class Fields {
 };
 
 std::string checked_name(std::string name, const std::string& key, const char* also = "") {
-  const std::string letters = std::string("abcdefghijklmnopqrstuvwxyz0123456789-_") + also;
-  if (name.empty() || name.size() > kLongestName || name.starts_with('-') ||
-      name.find_first_not_of(letters) != std::string::npos) {
-    invalid(key, "must be a name of up to 64 lower-case letters, digits, '-' and '_'");
-  }
+  if (!is_plugin_name(name, also)) invalid(key, std::string("must be a name of ") + kNameRule);
   return name;
 }
 
@@ -229,6 +225,16 @@ std::string Manifest::libtorch() const {
       ".");
 }
 
+bool is_plugin_name(std::string_view name, std::string_view also) {
+  const std::string letters = "abcdefghijklmnopqrstuvwxyz0123456789-_" + std::string(also);
+  return !name.empty() && name.size() <= kLongestName && !name.starts_with('-') &&
+         name.find_first_not_of(letters) == std::string_view::npos;
+}
+
+bool is_reserved_name(std::string_view name) {
+  return contains({"model", "optim", "sched", "data"}, name);
+}
+
 Manifest parse_manifest(const ManifestNote& note) {
   // A later ABI may have added keys.
   const bool strict = note.header.abi_minor <= DSH_ABI_MINOR;
@@ -240,8 +246,7 @@ Manifest parse_manifest(const ManifestNote& note) {
                     .help = fields.text("help"),
                     .default_if_env = fields.text("default-if-env"),
                     .cluster = fields.flag("cluster")};
-  if (manifest.kind != Kind::kCore &&
-      contains({"model", "optim", "sched", "data"}, manifest.name)) {
+  if (manifest.kind != Kind::kCore && is_reserved_name(manifest.name)) {
     invalid("name", "is a prefix of dshost's own options; choose another");
   }
   if (const json* options = fields.find("options", &json::is_array, "list")) {
@@ -253,6 +258,9 @@ Manifest parse_manifest(const ManifestNote& note) {
   if (manifest.kind == Kind::kModel) read_model_keys(fields, manifest, strict);
   if (manifest.kind == Kind::kStrategy && fields.find("ranks") != nullptr) {
     manifest.one_rank = fields.one_of("ranks", std::array<std::string_view, 1>{"one"}) == 0;
+  }
+  if (manifest.kind == Kind::kStrategy) {
+    manifest.differs_from_single = fields.text("differs-from-single");
   }
   if (strict) fields.refuse_other_keys();
   return manifest;

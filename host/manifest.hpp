@@ -42,6 +42,7 @@ struct Manifest {
   Names optimizers;
   std::string data;
   std::string default_if_env;
+  std::string differs_from_single;  // why a strategy does so on several ranks, if it does
   bool one_rank = false;
   bool cluster = false;
 
@@ -55,6 +56,12 @@ struct Manifest {
 inline std::string scoped(const std::string& scope, const std::string& name) {
   return scope.empty() ? name : scope + "." + name;
 }
+
+inline constexpr const char* kNameRule = "up to 64 lower-case letters, digits, '-' and '_'";
+// `also` holds further letters to allow.
+bool is_plugin_name(std::string_view name, std::string_view also = "");
+// A prefix of dshost's own options.
+bool is_reserved_name(std::string_view name);
 
 // Throws a UsageError that completes the sentence "FILE ...".
 Manifest parse_manifest(const ManifestNote& note);

@@ -25,7 +25,7 @@ def gpus(count=None):
 
 
 def test_version_names_the_abi_and_libtorch():
-    pattern = r"dshost [\d.]+ \(plugin ABI 1\.\d+, LibTorch 2\.\d+\.\d+\)\n"
+    pattern = r"dshost [\d.]+ \(plugin ABI 1\.\d+, LibTorch 2\.\d+\.\d+, (CUDA [\d.]+|no CUDA)\)\n"
     assert re.fullmatch(pattern, dshost("--version").stdout)
 
 

@@ -1,0 +1,211 @@
+#include "host/completion/completion.hpp"
+
+#include <cstdlib>
+#include <map>
+#include <set>
+
+#include "host/error.hpp"
+#include "host/request.hpp"
+
+namespace dshost::host {
+namespace {
+
+void append(Names& names, const Names& more) {
+  names.insert(names.end(), more.begin(), more.end());
+}
+
+Names prefixed(const std::string& prefix, Names names) {
+  for (std::string& name : names) name.insert(0, prefix);
+  return names;
+}
+
+Names ckpt_words(const Names& operands, const std::string& typed) {
+  if (operands.empty()) return {"inspect", "verify", "diff", "export"};
+  return operands.front() == "inspect" && typed.starts_with('-') ? Names{"--json"} : Names{};
+}
+
+// `check` names its plugin where a run names its model.
+CommandLine as_a_run(CommandLine line) {
+  if (line.command != "check") return line;
+  for (const std::string& plugin : line.operands) line.flags.push_back({"plugin", plugin});
+  line.operands = line.values("subject");
+  return line;
+}
+
+// The words before the one being typed.
+class Line {
+ public:
+  Line(CommandLine line, const Installation& installation, const char* plugin_path)
+      : line_(std::move(line)), request_(read_request(as_a_run(line_), installation, plugin_path)) {
+    if (line_.command.empty() || line_.command == "check" ||
+        contains(run_commands(), line_.command)) {
+      gather_options();
+    }
+  }
+
+  Names flags() const {
+    Names names = flag_names(line_.command);
+    for (const auto& [name, option] : options_) names.push_back(name);
+    return prefixed("--", names);
+  }
+
+  Names operands(bool is_first_word) const {
+    if (line_.command == "new") return line_.operands.empty() ? template_kinds() : Names{};
+    if (!line_.operands.empty()) return {};
+    if (contains({"help", "plugins", "check"}, line_.command)) return registry().names();
+    Names names = registry().names(Kind::kModel);
+    if (line_.command.empty()) append(names, all_commands());
+    if (!is_first_word) std::erase(names, "ckpt");
+    return names;
+  }
+
+  bool is_switch(const std::string& flag) const {
+    const auto found = options_.find(flag);
+    return found != options_.end() ? found->second.type == OptionType::kBool
+                                   : is_host_switch(line_.command, flag);
+  }
+
+  Names values(const std::string& flag) const {
+    if (flag == "plugin" || flag == "no-plugin") {
+      Names names = registry().names();
+      const Names models = registry().names(Kind::kModel);
+      std::erase_if(names, [&](const std::string& name) { return contains(models, name); });
+      return names;
+    }
+    if (flag == "kind" && line_.command == "plugins") return plugin_kinds();
+    if (flag == "subject" && line_.command == "check") return registry().names(Kind::kModel);
+    if ((flag == "only" || flag == "skip") && line_.command == "check") return check_names();
+    if (flag == "optim.name") return registry().names(Kind::kOptimizer);
+    if (flag == "sched.name") return registry().names(Kind::kSchedule);
+    if (flag == "resume") return {"auto", "never", "best", "last"};
+    if (flag == "accelerator") {
+      Names names = registry().names(Kind::kAccelerator);
+      names.emplace_back("auto");
+      return names;
+    }
+    const auto found = options_.find(flag);
+    if (found == options_.end()) return {};
+    return found->second.type == OptionType::kBool ? Names{"true", "false"} : found->second.choices;
+  }
+
+ private:
+  const Registry& registry() const { return request_.registry; }
+
+  void gather_options() {
+    add_options(registry().core());
+    std::map<Kind, std::string> chosen{{Kind::kAccelerator, "auto"}, {Kind::kStrategy, "ddp"}};
+    const auto choose = [&](const std::vector<Assignment>& assignments) {
+      for (const Assignment& each : assignments) {
+        if (each.key == "optim.name") chosen[Kind::kOptimizer] = each.text;
+        if (each.key == "sched.name") chosen[Kind::kSchedule] = each.text;
+        if (each.key == "accelerator") chosen[Kind::kAccelerator] = each.text;
+      }
+    };
+    for (const Option& option : registry().core()->manifest.options) {
+      choose({{option.name, to_text(option.fallback)}});
+    }
+    for (const PluginRef& model : models()) {
+      add_options(model);
+      chosen[Kind::kData] = model->manifest.data;
+    }
+    if (const PluginRef model = named_model()) choose(model->manifest.defaults);
+
+    std::set<std::string> callbacks = default_plugins();
+    for (const Layer& layer : request_.layers) {
+      choose(layer.assignments);
+      for (const std::string& given : layer.plugins) {
+        const PluginRef file = registry().find(layer.reference(given));
+        if (!file) continue;
+        if (file->manifest.kind == Kind::kCallback) callbacks.insert(layer.reference(given));
+        if (file->manifest.kind != Kind::kCallback)
+          chosen[file->manifest.kind] = layer.reference(given);
+      }
+      for (const std::string& given : layer.excluded) callbacks.erase(layer.reference(given));
+    }
+    // To learn which one `auto` means would wake the GPU's driver.
+    if (chosen[Kind::kAccelerator] == "auto") callbacks.insert({"cpu", "cuda"});
+    for (const auto& [kind, reference] : chosen) add_options(registry().find(reference));
+    for (const std::string& reference : callbacks) add_options(registry().find(reference));
+  }
+
+  std::set<std::string> default_plugins() const {
+    std::set<std::string> names{"progress", "logger"};
+    for (const PluginRef& file : registry().files()) {
+      if (std::getenv(file->manifest.default_if_env.c_str()) != nullptr) {
+        names.insert(file->manifest.name);
+      }
+    }
+    return names;
+  }
+
+  PluginRef named_model() const {
+    PluginRef model;
+    for (const Layer& layer : request_.layers) {
+      if (layer.model) model = registry().find(layer.reference(*layer.model));
+    }
+    return model;
+  }
+
+  // MODEL tends to come last, so until it is named any model's options may be meant.
+  std::vector<PluginRef> models() const {
+    if (const PluginRef model = named_model()) return {model};
+    std::vector<PluginRef> files;
+    for (const std::string& name : registry().names(Kind::kModel)) {
+      if (line_.command != "check") files.push_back(registry().find(name));
+    }
+    return files;
+  }
+
+  void add_options(const PluginRef& file) {
+    if (!file) return;
+    for (const Option& option : file->manifest.options) {
+      options_.emplace(scoped(file->manifest.scope(), option.name), option);
+    }
+  }
+
+  CommandLine line_;
+  Request request_;
+  std::map<std::string, Option> options_;
+};
+
+Names candidates(Names before, const std::string& typed, const Installation& installation,
+                 const char* plugin_path) {
+  const bool is_first_word = before.empty();
+  if (!is_first_word && before.front() == "ckpt") {
+    return ckpt_words({before.begin() + 1, before.end()}, typed);
+  }
+  std::string open_flag;
+  if (!is_first_word && before.back().starts_with("--") &&
+      before.back().find('=') == std::string::npos) {
+    open_flag = before.back().substr(2);
+    before.pop_back();
+  }
+  const Line line(parse_command_line(before), installation, plugin_path);
+  if (const size_t equals = typed.find('='); typed.starts_with("--") && equals != typed.npos) {
+    return prefixed(typed.substr(0, equals + 1), line.values(typed.substr(2, equals - 2)));
+  }
+  if (typed.starts_with('-')) return line.flags();
+  if (!open_flag.empty() && !line.is_switch(open_flag)) return line.values(open_flag);
+  return line.operands(is_first_word);
+}
+
+}  // namespace
+
+Names completions(const Names& words, const Installation& installation, const char* plugin_path) {
+  Names before = words.empty() ? Names{""} : words;
+  const std::string typed = before.back();
+  before.pop_back();
+  Names found;
+  try {
+    found = candidates(std::move(before), typed, installation, plugin_path);
+  } catch (const std::exception&) {
+    return {};
+  }
+  std::erase_if(found, [&](const std::string& name) {
+    return !name.starts_with(typed) || name.find('\n') != std::string::npos;
+  });
+  const std::set<std::string> sorted(found.begin(), found.end());
+  return {sorted.begin(), sorted.end()};
+}
+
+}  // namespace dshost::host

@@ -1,0 +1,10 @@
+# The templates are part of the executable. tests/plugins/templates builds them where they lie.
+file(GLOB_RECURSE files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/templates templates/*)
+set(DSHOST_TEMPLATE_FILES "")
+foreach(file IN LISTS files)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS templates/${file})
+  file(READ templates/${file} text)
+  string(APPEND DSHOST_TEMPLATE_FILES "{\"${file}\", R\"template(${text})template\"},\n")
+endforeach()
+configure_file(templates.cpp.in templates.cpp @ONLY)
+target_sources(dshost_host PRIVATE project.cpp ${CMAKE_CURRENT_BINARY_DIR}/templates.cpp)
