@@ -33,6 +33,9 @@ set(DSHOST_PLUGIN_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/dshost)
 
 list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/plugin_api/cmake)
 find_package(LibTorch 2.11 REQUIRED)
+# LibTorch's checks quote __FILE__, which would put this machine's folders into the binaries.
+target_compile_options(LibTorch::cpu INTERFACE
+  -fmacro-prefix-map=${PROJECT_SOURCE_DIR}/= -fmacro-prefix-map=${LibTorch_INCLUDE_DIR}/=)
 find_package(nlohmann_json 3.11 REQUIRED)
 find_package(Threads REQUIRED)
 
