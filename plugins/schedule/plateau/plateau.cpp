@@ -1,27 +1,13 @@
 // PyTorch's ReduceLROnPlateau, times a linear warm-up.
 #include <algorithm>
-#include <dshost/sdk/monitor.hpp>
+#include <dshost/sdk/metric_follower.hpp>
 #include <dshost/sdk/schedule.hpp>
-#include <dshost/sdk/state.hpp>
 
 namespace {
 
-class Plateau : public dshost::Schedule {
+class Plateau : public dshost::MetricFollower<dshost::Schedule> {
  public:
-  explicit Plateau(dshost::Host host) : Schedule(host) {
-    if (run().command != DSH_FIT) return;
-    on(DSH_EVENT_METRICS, [this](const dsh_event& row) {
-      const auto value = monitor_.read(row);
-      if (value && (row.flags & DSH_FLAG_CLOSING) == 0) observe(*value);
-    });
-    on(DSH_EVENT_SAVE, [this, host](const dsh_event& event) { save({host, event}); });
-    on(DSH_EVENT_LOAD, [this, host](const dsh_event& event) { load({host, event}); });
-    on(DSH_EVENT_RUN_END, [this, host](const dsh_event& event) {
-      if (observed_ || run().rank != 0 || (event.flags & DSH_FLAG_SUSPENDED) != 0) return;
-      host.warn("the run never reported " + monitor_.name() +
-                ", so the rate was never cut; without validation, use --sched.monitor train/loss");
-    });
-  }
+  explicit Plateau(dshost::Host host) : MetricFollower(host, "sched", "the rate was never cut") {}
 
   // Cuts are counted rather than applied, so that a resumed run may change --optim.lr.
   double rate(const dsh_schedule_point& point) override {
@@ -37,12 +23,12 @@ class Plateau : public dshost::Schedule {
 
  private:
   [[nodiscard]] bool improves(double value) const {
-    if (!relative_) return monitor_.beats(value, best_, threshold_);
-    return monitor_.beats(value, best_ * (monitor_.maximizes() ? 1 + threshold_ : 1 - threshold_));
+    if (!relative_) return monitor().beats(value, best_, threshold_);
+    return monitor().beats(value,
+                           best_ * (monitor().maximizes() ? 1 + threshold_ : 1 - threshold_));
   }
 
-  void observe(double value) {
-    observed_ = true;
+  void observe(double value) override {
     if (improves(value)) {
       best_ = value;
       stalls_ = 0;
@@ -60,25 +46,21 @@ class Plateau : public dshost::Schedule {
     }
   }
 
-  void save(const dshost::State& state) const {
-    state.put_bytes("goal", monitor_.goal());
-    state.put("observed", observed_);
+  void save(const dshost::State& state) const override {
     state.put("best", best_);
     state.put("stalls", stalls_);
     state.put("cooling", cooling_);
     state.put("cuts", cuts_);
   }
 
-  void load(const dshost::State& state) {
+  void load(const dshost::State& state, bool same_goal) override {
     state.get("cuts", cuts_);
     state.get("cooling", cooling_);
-    if (state.get_bytes("goal") != monitor_.goal()) return;
-    state.get("observed", observed_);
+    if (!same_goal) return;
     state.get("best", best_);
     state.get("stalls", stalls_);
   }
 
-  dshost::Monitor monitor_{host(), "sched"};
   double warmup_ = host().option<double>("warmup");
   double factor_ = host().option<double>("factor");
   int64_t patience_ = host().option<int64_t>("patience");
@@ -88,8 +70,7 @@ class Plateau : public dshost::Schedule {
   double min_rate_ = host().option<double>("min-lr");
   double epsilon_ = host().option<double>("eps");
 
-  bool observed_ = false;
-  double best_ = monitor_.worst();
+  double best_ = monitor().worst();
   int64_t stalls_ = 0;
   int64_t cooling_ = 0;
   int64_t cuts_ = 0;
