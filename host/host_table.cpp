@@ -1,5 +1,8 @@
 #include "host/host_table.hpp"
 
+#include <algorithm>
+#include <cstring>
+
 struct dsh_error {
   int32_t kind;
   std::string message;
@@ -14,14 +17,17 @@ dsh_error* new_error(int32_t kind, const char* message) {
   return new dsh_error{kind == DSH_ERROR_USAGE ? kind : DSH_ERROR_FAILURE, or_empty(message)};
 }
 
-void fill(dsh_option& out, const Setting& setting) {
-  out = {.size = out.size, .is_set = is_set(setting.value) ? 1 : 0, .text = setting.text.c_str()};
+// The caller's struct may be older and shorter than this one.
+void fill(dsh_option* value, const Setting& setting) {
+  dsh_option out{
+      .size = value->size, .is_set = is_set(setting.value) ? 1 : 0, .text = setting.text.c_str()};
   if (const auto* flag = std::get_if<bool>(&setting.value)) out.integer = *flag ? 1 : 0;
   if (const auto* real = std::get_if<double>(&setting.value)) out.real = *real;
   if (const auto* integer = std::get_if<int64_t>(&setting.value)) {
     out.integer = *integer;
     out.real = static_cast<double>(*integer);
   }
+  std::memcpy(value, &out, std::min(value->size, DSH_OPTION_SIZE));
 }
 
 }  // namespace
@@ -53,7 +59,7 @@ HostTable::HostTable(const HostContext& context, std::string name, std::string s
 }
 
 dsh_error* HostTable::read(const std::string& name, dsh_option* value) const {
-  if (value == nullptr || value->size < DSH_OPTION_SIZE) {
+  if (value == nullptr || value->size < DSH_SIZE_TO(dsh_option, text)) {
     return new_error(DSH_ERROR_FAILURE, "set dsh_option's size to DSH_OPTION_SIZE before the call");
   }
   const Setting* found = context_.settings.find(name);
@@ -61,7 +67,7 @@ dsh_error* HostTable::read(const std::string& name, dsh_option* value) const {
   if (found == nullptr || (found->option.secret && !is_own)) {
     return new dsh_error{DSH_ERROR_FAILURE, "this run has no setting " + quote(name)};
   }
-  fill(*value, *found);
+  fill(value, *found);
   return nullptr;
 }
 

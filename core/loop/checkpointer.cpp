@@ -4,6 +4,7 @@
 
 #include "core/loop/generators.hpp"
 #include "core/loop/plugin_state.hpp"
+#include "core/loop/sections.hpp"
 #include "core/loop/tensors.hpp"
 #include "core/loop/weight_files.hpp"
 
@@ -26,9 +27,8 @@ void seed_for_training(const Context& context) {
                   derive_seed(run.seed, SeedUse::kTraining, run.rank, context.state.step));
 }
 
-Checkpointer::Checkpointer(Context& context, const Network& network,
-                           std::vector<Optimizer>& optimizers, CheckpointWriter& writer,
-                           nlohmann::json conditions)
+Checkpointer::Checkpointer(Context& context, Network& network, std::vector<Optimizer>& optimizers,
+                           CheckpointWriter& writer, nlohmann::json conditions)
     : context_(&context),
       network_(&network),
       optimizers_(&optimizers),
@@ -51,12 +51,15 @@ void Checkpointer::save(uint32_t reasons) {
                                  context_->host.table().settings_json(&context_->host.table()))};
   const std::filesystem::path path = writer_->store().path_of(state.step);
   store::Snapshot snapshot;
-  save_plugin_state(*context_, describe_checkpoint(info, path), snapshot);
+  save_plugin_state(*context_, *network_, describe_checkpoint(info, path), snapshot);
 
+  network_->publish();
   NamedTensors copies = copy_weights(snapshot.sections[kModelSection]);
+  const Network::Displaced displaced = network_->unpublish();
   if ((reasons & DSH_REQUEST_WEIGHTS_ONLY) == 0) {
-    for (const Optimizer& optimizer : *optimizers_)
-      optimizer.save(snapshot.sections[kOptimizerSection]);
+    save_displaced(displaced, snapshot, copies);
+    const SliceWriter optimizer_state(*context_, *network_, snapshot, kOptimizerSection);
+    for (const Optimizer& optimizer : *optimizers_) optimizer.save(optimizer_state);
     save_rank_state(snapshot.sections[kRanksSection]);
   }
   std::erase_if(snapshot.sections, [](const auto& section) { return section.second.empty(); });
@@ -84,6 +87,28 @@ Checkpointer::NamedTensors Checkpointer::copy_weights(std::vector<store::Piece>&
   return copies;
 }
 
+// The model section has the published weights, which are the ones that people take from it.
+void Checkpointer::save_displaced(const Network::Displaced& displaced, store::Snapshot& snapshot,
+                                  NamedTensors& to_check) const {
+  const SliceWriter target(*context_, *network_, snapshot, kTrainingSection);
+  for (const auto& [index, values] : displaced) {
+    if (!values.defined()) continue;
+    const Weight& weight = network_->at(index);
+    target.put(weight.name(), weight, values);
+    to_check.emplace_back(&weight, values);
+  }
+}
+
+void Checkpointer::restore_displaced(const store::Checkpoint& checkpoint) const {
+  const SliceReader source(*context_, *network_, checkpoint, kTrainingSection);
+  for (size_t index = 0; index < network_->weights().size(); ++index) {
+    const Weight& weight = network_->at(index);
+    if (!source.contains(weight.name())) continue;
+    if (weight.slice != nullptr) source.read(weight.name(), weight, borrow(weight.slice->values));
+    network_->announce_written(index);
+  }
+}
+
 void Checkpointer::save_rank_state(std::vector<store::Piece>& pieces) const {
   const int32_t rank = context_->run().rank;
   const std::vector<at::Tensor> generators = generator_states(context_->device());
@@ -100,7 +125,8 @@ void Checkpointer::restore(const store::Checkpoint& checkpoint) {
   context_->events.enter(Activity::kRestoring);
   load_weights(*context_, *network_, checkpoint.section(kModelSection), checkpoint.path(),
                /*partial=*/false);
-  const store::TensorSet optimizer_state = checkpoint.section(kOptimizerSection);
+  restore_displaced(checkpoint);
+  const SliceReader optimizer_state(*context_, *network_, checkpoint, kOptimizerSection);
   for (Optimizer& optimizer : *optimizers_) optimizer.load(optimizer_state);
 
   checkpoint.info().loop.at("state").get_to(context_->state);

@@ -12,7 +12,7 @@ namespace dshost {
 class Checkpointer {
  public:
   // `conditions` are those of describe_conditions.
-  Checkpointer(Context& context, const Network& network, std::vector<Optimizer>& optimizers,
+  Checkpointer(Context& context, Network& network, std::vector<Optimizer>& optimizers,
                CheckpointWriter& writer, nlohmann::json conditions);
 
   // Collective. Training pauses for the previous write, if it is not done, and for one copy.
@@ -27,11 +27,14 @@ class Checkpointer {
   using NamedTensors = std::vector<std::pair<const Weight*, at::Tensor>>;
 
   NamedTensors copy_weights(std::vector<store::Piece>& pieces) const;
+  void save_displaced(const Network::Displaced& displaced, store::Snapshot& snapshot,
+                      NamedTensors& to_check) const;
+  void restore_displaced(const store::Checkpoint& checkpoint) const;
   void save_rank_state(std::vector<store::Piece>& pieces) const;
   void restore_rank_state(const store::Checkpoint& checkpoint) const;
 
   Context* context_;
-  const Network* network_;
+  Network* network_;
   std::vector<Optimizer>* optimizers_;
   CheckpointWriter* writer_;
   nlohmann::json conditions_;

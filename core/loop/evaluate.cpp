@@ -6,6 +6,7 @@
 #include "core/loop/media.hpp"
 #include "core/loop/plugin_state.hpp"
 #include "core/loop/run_directory.hpp"
+#include "core/loop/sections.hpp"
 #include "core/loop/weight_files.hpp"
 
 namespace dshost {
@@ -75,7 +76,7 @@ void load(Context& context, const Network& network, const json& found) {
   }
   const store::Checkpoint checkpoint(path);
   load_weights(context, network, checkpoint.section(kModelSection), path, /*partial=*/false);
-  load_plugin_state(context, checkpoint, &network.model().instance());
+  load_plugin_state(context, network, checkpoint, &network.model().instance());
 }
 
 }  // namespace

@@ -13,7 +13,7 @@ constexpr int64_t kBatchesBetweenMeetings = 8;
 
 }  // namespace
 
-Evaluator::Evaluator(Context& context, const Network& network, DataSource& data, int32_t split)
+Evaluator::Evaluator(Context& context, Network& network, DataSource& data, int32_t split)
     : context_(&context),
       network_(&network),
       model_(context, network),
@@ -45,6 +45,8 @@ std::optional<Row> Evaluator::run(std::optional<int64_t> limit, uint32_t flags,
     event.type = type;
     context_->events.emit(event);
   };
+  // Other commands have loaded weights that were published already.
+  if (run.command == DSH_FIT) network_->publish();
   emit(DSH_EVENT_EVAL_START);
   samples_seen_ = 0;
   for (StepBatches step; !step.ends_epoch && event.batch != limit;) {
@@ -60,6 +62,7 @@ std::optional<Row> Evaluator::run(std::optional<int64_t> limit, uint32_t flags,
     emit(DSH_EVENT_EVAL_BATCH);
   }
   emit(DSH_EVENT_EVAL_END);
+  network_->unpublish();
 
   context_->open_meters = &context_->training_meters;
   set_generator_states(context_->device(), generators);

@@ -11,7 +11,7 @@ namespace dshost {
 
 class Evaluator {
  public:
-  Evaluator(Context& context, const Network& network, DataSource& data, int32_t split);
+  Evaluator(Context& context, Network& network, DataSource& data, int32_t split);
 
   static std::optional<int64_t> batch_limit(const Settings& settings, int32_t split) {
     return settings.find<int64_t>("limit-" + split_name(split) + "-batches");
@@ -30,7 +30,7 @@ class Evaluator {
   void run_batch(const Batch& batch, Meters& meters, Predictions* predictions);
 
   Context* context_;
-  const Network* network_;
+  Network* network_;
   ModelRunner model_;
   Loader loader_;
   std::optional<int64_t> limit_;

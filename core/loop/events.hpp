@@ -64,7 +64,7 @@ class Events {
 
  private:
   RankStatus* status_;
-  std::array<std::vector<Interface<dsh_callback>>, DSH_EVENT_SPAN + 1> listeners_;
+  std::array<std::vector<Interface<dsh_callback>>, DSH_EVENT_PUBLISH + 1> listeners_;
   const Instance* listener_ = nullptr;
   EventObserver* observer_ = nullptr;
   std::function<void()> wait_for_device_;

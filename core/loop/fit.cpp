@@ -61,7 +61,7 @@ int fit(Context& context, Network& network, CheckpointWriter& writer) {
   if (checkpoint) {
     context.host.info("resuming from " + checkpoint->path().string());
     checkpoint.emplace(writer.store().path_of(context.state.step));
-    load_plugin_state(context, *checkpoint);
+    load_plugin_state(context, network, *checkpoint);
   }
   context.events.emit(
       {.type = DSH_EVENT_RUN_START, .flags = checkpoint ? uint32_t{DSH_FLAG_RESUMED} : 0});
@@ -70,6 +70,7 @@ int fit(Context& context, Network& network, CheckpointWriter& writer) {
   const bool finished = loop.run(checkpoint.has_value()) == Outcome::kFinished;
 
   context.events.enter(Activity::kFinishing);
+  network.publish();
   if (finished) export_weights(context, network, context.job.run_dir / kModelFile);
   return conclude(context, directory, finished,
                   {{"weights_hash", hash_weights(network)},

@@ -5,8 +5,18 @@
 #include <dshost/sdk/tensor.hpp>
 
 #include "core/loop/network_builder.hpp"
+#include "core/loop/tensors.hpp"
 
 namespace dshost {
+
+void Weight::check_fits_slice(const at::Tensor& values) const {
+  if (slice == nullptr) throw std::invalid_argument("this rank has no slice of '" + name() + "'");
+  const at::Tensor own = borrow(slice->values);
+  if (values.sizes() != own.sizes()) {
+    throw std::invalid_argument(c10::str("this rank's slice of '", name(), "' has the shape ",
+                                         own.sizes(), ", not ", values.sizes()));
+  }
+}
 
 Network::Network(Context& context)
     : context_(&context),
@@ -32,13 +42,20 @@ dsh_weights Network::make_weights_table() {
           .flops_per_weight =
               [](const dsh_weights* table) {
                 return WeightsService::owner(table).traits_.flops_per_weight;
-              }};
+              },
+          .read_slice = WeightsService::serve<&Network::read_slice>,
+          .write_slice = WeightsService::serve<&Network::write_slice>};
 }
 
 void Network::build() {
   context_->events.enter(Activity::kBuilding);
   model_ = require_interface<dsh_model>(context_->plugins.of_kind("model"), DSH_MODEL);
   strategy_ = require_interface<dsh_strategy>(context_->plugins.of_kind("strategy"), DSH_STRATEGY);
+
+  if (diverges() && strategy()->read_weight == nullptr) {
+    throw UsageError("the strategy '" + strategy().instance().name +
+                     "' says that its ranks diverge, so it must offer read_weight");
+  }
 
   NetworkBuilder builder(*context_, objectives_, *strategy_, weights_);
   model_->call(&dsh_model::build, builder.table(), &traits_);
@@ -65,6 +82,22 @@ void Network::announce_written(size_t index) const {
   if (strategy()->weight_written != nullptr) strategy().call(&dsh_strategy::weight_written, index);
 }
 
+// Listeners come first: what they derive from each rank's own copy needs agreeing on too.
+void Network::publish() {
+  displaced_.emplace();
+  context_->events.emit({.type = DSH_EVENT_PUBLISH});
+  if (!diverges()) return;
+  for (size_t index = 0; index < weights_.size(); ++index) {
+    if (!weights_[index].is(DSH_WEIGHT_FROZEN)) write_weight(index, lend(read(index)));
+  }
+}
+
+Network::Displaced Network::unpublish() {
+  Displaced displaced = std::exchange(displaced_, std::nullopt).value_or(Displaced());
+  for (const auto& [index, values] : displaced) overwrite(index, values);
+  return displaced;
+}
+
 const Weight& Network::at(uint64_t index) const {
   if (index >= weights_.size()) {
     throw std::out_of_range("there is no weight number " + std::to_string(index));
@@ -76,17 +109,40 @@ void Network::read_weight(uint64_t index, dsh_tensor** tensor) const {
   *tensor = hand_over(read(index));
 }
 
-void Network::write_weight(uint64_t index, dsh_tensor* tensor) const {
+void Network::write_weight(uint64_t index, dsh_tensor* tensor) {
   const Weight& weight = at(index);
+  if (tensor == nullptr) throw std::invalid_argument("no values for '" + weight.name() + "'");
   const at::Tensor source = borrow(tensor).detach();
   if (source.sizes() != weight.shape) {
     throw std::invalid_argument(c10::str("'", weight.name(), "' has the shape ",
                                          at::IntArrayRef(weight.shape), ", not ", source.sizes()));
   }
-  if (weight.slice != nullptr) {
-    const at::Tensor values = borrow(weight.slice->values).view(-1);
-    values.copy_(source.reshape(-1).narrow(0, weight.slice->offset, values.numel()));
+  const dsh_slice* slice = weight.slice;
+  overwrite(index, slice != nullptr
+                       ? source.reshape(-1).narrow(0, slice->offset, borrow(slice->values).numel())
+                       : at::Tensor());
+}
+
+void Network::read_slice(uint64_t index, dsh_tensor** tensor, int64_t* offset) const {
+  const dsh_slice* slice = at(index).slice;
+  *tensor = slice != nullptr ? hand_over(borrow(slice->values)) : nullptr;
+  *offset = slice != nullptr ? slice->offset : 0;
+}
+
+void Network::write_slice(uint64_t index, dsh_tensor* tensor) {
+  const at::Tensor values = borrow(tensor);
+  if (values.defined()) at(index).check_fits_slice(values);
+  overwrite(index, values);
+}
+
+// Collective. With `values` undefined, this rank's slice stays as it is.
+void Network::overwrite(size_t index, const at::Tensor& values) {
+  const dsh_slice* slice = at(index).slice;
+  const at::Tensor target = slice != nullptr ? borrow(slice->values) : at::Tensor();
+  if (displaced_ && !displaced_->contains(index)) {
+    displaced_->emplace(index, target.defined() ? snapshot_of(target) : at::Tensor());
   }
+  if (values.defined()) target.copy_(values.detach().reshape(target.sizes()));
   announce_written(index);
 }
 

@@ -6,6 +6,8 @@
 #include <dshost/strategy.h>
 
 #include <deque>
+#include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -28,6 +30,8 @@ struct Weight {
 
   [[nodiscard]] const std::string& name() const { return names.front(); }
   [[nodiscard]] bool is(uint32_t flag) const { return (info.flags & flag) != 0; }
+  // Throws unless `values` have the shape of this rank's slice.
+  void check_fits_slice(const at::Tensor& values) const;
 };
 
 class Network {
@@ -47,18 +51,33 @@ class Network {
   // Whether a rank without samples must still run the model.
   [[nodiscard]] bool needs_fillers() const;
 
+  // Whether each rank's copy of a slice is its own.
+  [[nodiscard]] bool diverges() const { return strategy()->diverges != 0; }
+
+  [[nodiscard]] const Weight& at(uint64_t index) const;
+
   // Collective. The whole tensor.
   [[nodiscard]] at::Tensor read(size_t index) const;
   // Collective. Tells the strategy that this rank's slice of the weight was written to.
   void announce_written(size_t index) const;
 
+  // CPU copies of this rank's slices, by weight; undefined where it has none.
+  using Displaced = std::map<size_t, at::Tensor>;
+
+  // Collective. Lets plugins put the weights to validate or save in place of those being trained.
+  void publish();
+  // Collective. Undoes every write since `publish`, and returns what it put back.
+  Displaced unpublish();
+
  private:
   using WeightsService = Service<dsh_weights, Network>;
 
   static dsh_weights make_weights_table();
-  [[nodiscard]] const Weight& at(uint64_t index) const;
   void read_weight(uint64_t index, dsh_tensor** tensor) const;
-  void write_weight(uint64_t index, dsh_tensor* tensor) const;
+  void write_weight(uint64_t index, dsh_tensor* tensor);
+  void read_slice(uint64_t index, dsh_tensor** tensor, int64_t* offset) const;
+  void write_slice(uint64_t index, dsh_tensor* tensor);
+  void overwrite(size_t index, const at::Tensor& values);
   void read_gradient(uint64_t index, dsh_tensor** tensor) const;
   void view(dsh_tensor* tensor, DLManagedTensor** view) const;
 
@@ -69,6 +88,7 @@ class Network {
   std::optional<Interface<dsh_strategy>> strategy_;
   dsh_model_traits traits_{.size = DSH_MODEL_TRAITS_SIZE};
   std::deque<Weight> weights_;
+  std::optional<Displaced> displaced_;  // while others are published
 };
 
 }  // namespace dshost

@@ -5,7 +5,6 @@
 #include <dshost/sdk/tensor.hpp>
 
 #include "core/loop/limits.hpp"
-#include "core/loop/tensors.hpp"
 
 namespace dshost {
 
@@ -44,8 +43,6 @@ Optimizer::Optimizer(Context& context, const Network& network, size_t index)
                     [&] { return values.new_zeros(values.sizes()); });
     members_.push_back(std::move(member));
   }
-  for (Member& member : members_) by_hyperparameters_.push_back(&member);
-  std::ranges::stable_sort(by_hyperparameters_, {}, &Member::group);
 }
 
 void Optimizer::plan(int64_t steps, int64_t epochs) {
@@ -89,14 +86,12 @@ void Optimizer::update(const at::Tensor& skip) {
   ScheduleState& schedule = *schedule_state_;
   last_rate_ = rate_at(by_epoch_ ? context_->state.epoch : schedule.updates, schedule.total);
   last_updated_.clear();
-  for (Member* member : by_hyperparameters_) {
-    if (member->weight->slice->gradient == nullptr) continue;
-    ++member->updates;
-    last_updated_.push_back(member);
+  for (Member& member : members_) {
+    if (member.weight->slice->gradient == nullptr) continue;
+    ++member.updates;
+    last_updated_.push_back(&member);
   }
-  if (!std::ranges::is_sorted(last_updated_, {}, &Member::group)) {
-    std::ranges::stable_sort(last_updated_, {}, &Member::group);
-  }
+  std::ranges::stable_sort(last_updated_, {}, &Member::group);
   for (auto first = last_updated_.begin(), end = first; first != last_updated_.end(); first = end) {
     end =
         std::ranges::upper_bound(first, last_updated_.end(), (*first)->group(), {}, &Member::group);
@@ -133,35 +128,29 @@ void Optimizer::update_alike(std::span<Member* const> members, const at::Tensor&
   rule_.call(&dsh_optimizer::update, &update);
 }
 
-void Optimizer::save(std::vector<store::Piece>& pieces) const {
+void Optimizer::save(const SliceWriter& target) const {
   for (const Member& member : members_) {
     const Weight& weight = *member.weight;
-    if (weight.slice->saved_here == 0) continue;
     for (size_t slot = 0; slot < slot_names_.size(); ++slot) {
-      pieces.push_back(piece_of(weight.name() + "/" + slot_names_[slot],
-                                snapshot_of(member.slots[slot]), weight.shape,
-                                weight.slice->offset));
+      target.put(weight.name() + "/" + slot_names_[slot], weight, member.slots[slot]);
     }
-    if (weight.slice->offset != 0) continue;
-    pieces.push_back(piece_of(weight.name() + "/step", scalar_of(member.updates)));
+    target.put_count(weight.name() + "/step", weight, member.updates);
   }
 }
 
-void Optimizer::load(const store::TensorSet& source) {
+void Optimizer::load(const SliceReader& source) {
   size_t without_state = 0;
   for (Member& member : members_) {
     const std::string stem = member.weight->name() + "/";
-    const auto is_saved = [&](const std::string& slot) {
-      return source.tensors().contains(stem + slot);
-    };
+    const auto is_saved = [&](const std::string& slot) { return source.contains(stem + slot); };
     // Only --allow-changes leads here: another optimizer, or a weight that was frozen.
     if (!is_saved("step") || !std::ranges::all_of(slot_names_, is_saved)) {
       ++without_state;
       continue;
     }
-    member.updates = read_tensor(source, stem + "step").item<int64_t>();
+    member.updates = source.read_count(stem + "step");
     for (size_t slot = 0; slot < slot_names_.size(); ++slot) {
-      read_into(source, stem + slot_names_[slot], member.weight->slice->offset, member.slots[slot]);
+      source.read(stem + slot_names_[slot], *member.weight, member.slots[slot]);
     }
   }
   if (without_state > 0) {

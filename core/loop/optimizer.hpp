@@ -10,8 +10,7 @@
 #include <vector>
 
 #include "core/loop/network.hpp"
-#include "core/store/tensor_set.hpp"
-#include "core/store/tensor_writer.hpp"
+#include "core/loop/slice_state.hpp"
 
 namespace dshost {
 
@@ -34,8 +33,8 @@ class Optimizer {
   [[nodiscard]] bool obeys_skip() const { return rule_->obeys_skip != 0; }
 
   // Adds copies of the state that this rank must write.
-  void save(std::vector<store::Piece>& pieces) const;
-  void load(const store::TensorSet& source);
+  void save(const SliceWriter& target) const;
+  void load(const SliceReader& source);
 
  private:
   struct Member {
@@ -65,7 +64,6 @@ class Optimizer {
   ScheduleState* schedule_state_ = nullptr;  // from `plan` on
   double last_rate_ = 0;
   std::map<std::string, double> rate_scales_;  // by the metric's name
-  std::vector<Member*> by_hyperparameters_;
   std::vector<Member*> last_updated_;
   std::vector<dsh_tensor*> handles_;  // kept for its memory
 };

@@ -1,20 +1,47 @@
 #include "core/loop/plugin_state.hpp"
 
 #include <dshost/sdk/tensor.hpp>
+#include <map>
+#include <optional>
+#include <set>
 
+#include "core/loop/sections.hpp"
+#include "core/loop/slice_state.hpp"
 #include "core/loop/tensors.hpp"
 
 namespace dshost {
 namespace {
 
+constexpr const char* kReadOnlyInLoad = "state can be read only in DSH_EVENT_LOAD";
+
+const char* section_for(int32_t scope) {
+  switch (scope) {
+    case DSH_STATE_SHARED:
+      return kSharedSection;
+    case DSH_STATE_PER_RANK:
+      return kRanksSection;
+    case DSH_STATE_INCIDENTAL:
+      return kIncidentalSection;
+    default:
+      throw std::invalid_argument(c10::str(scope, " is not one of the DSH_STATE_* scopes"));
+  }
+}
+
 class PluginState {
  public:
-  explicit PluginState(Context& context, store::Snapshot& target)
-      : context_(&context), target_(&target) {}
+  PluginState(Context& context, const Network& network, store::Snapshot& target)
+      : context_(&context), network_(&network), target_(&target) {}
 
-  PluginState(Context& context, const store::Checkpoint& source)
-      : context_(&context), shared_(source.section(kSharedSection)) {
-    if (source.info().world_size == context.run().world_size) own_ = source.section(kRanksSection);
+  PluginState(Context& context, const Network& network, const store::Checkpoint& source)
+      : context_(&context),
+        network_(&network),
+        slices_(std::in_place, context, network, source, kSharedSection) {
+    for (const char* section : {kSharedSection, kIncidentalSection}) {
+      sources_[section] = source.section(section);
+    }
+    if (source.info().world_size == context.run().world_size) {
+      sources_[kRanksSection] = source.section(kRanksSection);
+    }
   }
 
   void emit(int32_t type, const dsh_checkpoint& checkpoint, const Instance* only) {
@@ -25,7 +52,9 @@ class PluginState {
                               .put_tensor = StateService::serve<&PluginState::put_tensor>,
                               .attach = StateService::serve<&PluginState::attach>,
                               .get_bytes = StateService::serve<&PluginState::get_bytes>,
-                              .get_tensor = StateService::serve<&PluginState::get_tensor>});
+                              .get_tensor = StateService::serve<&PluginState::get_tensor>,
+                              .put_slice = StateService::serve<&PluginState::put_slice>,
+                              .get_slice = StateService::serve<&PluginState::get_slice>});
     context_->events.emit({.type = type, .state = &table, .checkpoint = &checkpoint}, only);
   }
 
@@ -43,8 +72,8 @@ class PluginState {
   template <class MakeCopy>
   void put(int32_t scope, const char* key, const MakeCopy& make_copy) const {
     auto& sections = target().sections;
-    if (scope == DSH_STATE_SHARED && !context_->leads()) return;
-    auto& pieces = sections[scope == DSH_STATE_SHARED ? kSharedSection : kRanksSection];
+    auto& pieces = sections[section_for(scope)];
+    if (scope != DSH_STATE_PER_RANK && !context_->leads()) return;
     const std::string name = full_key(scope, key);
     std::erase_if(pieces, [&](const store::Piece& piece) { return piece.name == name; });
     pieces.push_back(piece_of(name, make_copy()));
@@ -60,14 +89,44 @@ class PluginState {
     put(scope, key, [&] { return snapshot_of(borrow(tensor)); });
   }
 
+  [[nodiscard]] std::string slice_key(const char* key, const Weight& weight) const {
+    return full_key(DSH_STATE_SHARED, key) + "/" + weight.name();
+  }
+
+  void put_slice(const char* key, uint64_t index, dsh_tensor* tensor) {
+    const SliceWriter writer(*context_, *network_, target(), kSharedSection);
+    const Weight& weight = network_->at(index);
+    if (tensor == nullptr && weight.slice == nullptr) return;
+    const std::string name = slice_key(key, weight);
+    if (tensor == nullptr) throw std::invalid_argument("the state '" + name + "' is undefined");
+    weight.check_fits_slice(borrow(tensor));
+    if (!slices_put_.insert(name).second) {
+      throw std::invalid_argument("the state '" + name + "' was put twice");
+    }
+    writer.put(name, weight, borrow(tensor));
+  }
+
+  void get_slice(const char* key, uint64_t index, dsh_tensor** tensor) {
+    if (!slices_) throw std::logic_error(kReadOnlyInLoad);
+    const Weight& weight = network_->at(index);
+    const std::string name = slice_key(key, weight);
+    *tensor = nullptr;
+    if (weight.slice == nullptr || !slices_->contains(name)) return;
+    const at::Tensor like = borrow(weight.slice->values);
+    lent_.push_back(
+        like.new_empty(like.sizes(), at::device(at::kCPU).dtype(slices_->type_of(name))));
+    slices_->read(name, weight, lent_.back());
+    *tensor = lend(lent_.back());
+  }
+
   void attach(const char* name, const void* data, uint64_t length) const {
     auto& attachments = target().attachments;
     if (context_->leads()) attachments[name].assign(static_cast<const char*>(data), length);
   }
 
   void get_tensor(int32_t scope, const char* key, dsh_tensor** tensor) {
-    if (target_ != nullptr) throw std::logic_error("state can be read only in DSH_EVENT_LOAD");
-    const store::TensorSet& source = scope == DSH_STATE_SHARED ? shared_ : own_;
+    if (target_ != nullptr) throw std::logic_error(kReadOnlyInLoad);
+    const store::TensorSet& source = sources_[section_for(scope)];
     *tensor = lend(lent_.emplace_back(read_tensor(source, full_key(scope, key))));
   }
 
@@ -81,17 +140,15 @@ class PluginState {
   }
 
   Context* context_;
+  const Network* network_;
   store::Snapshot* target_ = nullptr;
-  store::TensorSet shared_;
-  store::TensorSet own_;
+  std::set<std::string> slices_put_;
+  std::map<std::string, store::TensorSet> sources_;  // by section
+  std::optional<SliceReader> slices_;
   std::vector<at::Tensor> lent_;
 };
 
 }  // namespace
-
-std::string rank_key(int32_t rank, const std::string& key) {
-  return std::to_string(rank) + "/" + key;
-}
 
 dsh_checkpoint describe_checkpoint(const store::CheckpointInfo& info,
                                    const std::filesystem::path& path) {
@@ -101,14 +158,14 @@ dsh_checkpoint describe_checkpoint(const store::CheckpointInfo& info,
           .path = path.c_str()};
 }
 
-void save_plugin_state(Context& context, const dsh_checkpoint& checkpoint,
+void save_plugin_state(Context& context, const Network& network, const dsh_checkpoint& checkpoint,
                        store::Snapshot& snapshot) {
-  PluginState(context, snapshot).emit(DSH_EVENT_SAVE, checkpoint, nullptr);
+  PluginState(context, network, snapshot).emit(DSH_EVENT_SAVE, checkpoint, nullptr);
 }
 
-void load_plugin_state(Context& context, const store::Checkpoint& checkpoint,
-                       const Instance* only) {
-  PluginState(context, checkpoint)
+void load_plugin_state(Context& context, const Network& network,
+                       const store::Checkpoint& checkpoint, const Instance* only) {
+  PluginState(context, network, checkpoint)
       .emit(DSH_EVENT_LOAD, describe_checkpoint(checkpoint.info(), checkpoint.path()), only);
 }
 

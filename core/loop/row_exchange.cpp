@@ -1,7 +1,6 @@
 #include "core/loop/row_exchange.hpp"
 
 #include <ATen/ops/zeros.h>
-#include <dshost/promises.h>
 
 #include <algorithm>
 #include <cstring>
@@ -16,8 +15,9 @@ bool may_log_late(const Instance& instance) {
                                    DSH_EVENT_BIT(DSH_EVENT_BEFORE_UPDATE) |
                                    DSH_EVENT_BIT(DSH_EVENT_STEP_END);
   const auto callback = find_interface<dsh_callback>(instance, DSH_CALLBACK);
-  const uint64_t wanted = callback ? callback->ask(&dsh_callback::subscriptions) : 0;
-  return (wanted & kLateEvents) != 0 && (wanted & DSH_EVENT_BIT(DSH_PROMISE_NO_STEP_METRICS)) == 0;
+  if (!callback || (callback->ask(&dsh_callback::subscriptions) & kLateEvents) == 0) return false;
+  return (*callback)->promises == nullptr ||
+         (callback->ask(&dsh_callback::promises) & DSH_PROMISE_NO_STEP_METRICS) == 0;
 }
 
 }  // namespace

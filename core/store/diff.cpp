@@ -101,11 +101,10 @@ void add_leaves(const std::string& name, const json& value, Facts& facts) {
   }
 }
 
-// What differs even between equal runs: where they are, their timings, and how far their logs are.
+// What differs even between equal runs: where they are, their timings, and what plugins say does.
 bool is_incidental(const std::string& name) {
   constexpr std::array kPrefixes{"progress last_metrics", "progress step_values",
-                                 "tensor state/logger/", "tensor state/mlflow/",
-                                 "tensor state/tensorboard/"};
+                                 "tensor incidental/"};
   return name == "setting run-dir" || std::ranges::any_of(kPrefixes, [&](const char* prefix) {
            return name.starts_with(prefix);
          });

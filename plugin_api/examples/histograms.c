@@ -38,7 +38,8 @@ static dsh_error* create(const dsh_host* host, void** self) {
 }
 
 static const void* get_interface(void* self, const char* id) {
-  static const dsh_callback callback = {DSH_CALLBACK_SIZE, subscriptions, on_event};
+  static const dsh_callback callback = {
+      .size = DSH_CALLBACK_SIZE, .subscriptions = subscriptions, .on_event = on_event};
   (void)self;
   return strcmp(id, DSH_CALLBACK) == 0 ? &callback : NULL;
 }

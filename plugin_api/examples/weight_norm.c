@@ -9,7 +9,7 @@
 #include <string.h>
 
 static dsh_error* on_event(void* self, const dsh_event* event) {
-  if (event->flags != 0) return NULL; /* a sanity pass, or interrupted: no row follows */
+  if (event->flags & (DSH_FLAG_SANITY | DSH_FLAG_INTERRUPTED)) return NULL; /* no row follows */
   const dsh_host* host = self;
   const dsh_weights* weights = host->get_service(host, DSH_WEIGHTS);
   double squares = 0;
@@ -45,7 +45,8 @@ static dsh_error* create(const dsh_host* host, void** self) {
 }
 
 static const void* get_interface(void* self, const char* id) {
-  static const dsh_callback callback = {DSH_CALLBACK_SIZE, subscriptions, on_event};
+  static const dsh_callback callback = {
+      .size = DSH_CALLBACK_SIZE, .subscriptions = subscriptions, .on_event = on_event};
   (void)self;
   return strcmp(id, DSH_CALLBACK) == 0 ? &callback : NULL;
 }

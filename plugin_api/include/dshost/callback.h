@@ -1,16 +1,18 @@
 /* Events. A plugin of any kind may listen, by offering this interface.
  *
- * Listeners are called on [main]: the model first, then the rest in the order in which they were
- * named. Every rank gets the same events in the same order, so a listener may call collectives,
- * except in events marked [local].
+ * Listeners are called on [main]: the model, then the plugins in the order in which they were
+ * named, then optimizers, schedules and the accelerator. Every rank gets the same events in the
+ * same order, so a listener may call collectives, except in events marked [local].
  *
  *   [LOAD] RUN_START
  *     { EPOCH_START
  *       { STEP_START { AFTER_BACKWARD... BEFORE_UPDATE }... STEP_END [METRICS]
- *         [EVAL_START EVAL_BATCH... EVAL_END METRICS] [EPOCH_END] [SAVE] }... }...
- *   RUN_END
+ *         [PUBLISH EVAL_START EVAL_BATCH... EVAL_END METRICS] [EPOCH_END] [SAVE PUBLISH] }... }...
+ *   PUBLISH RUN_END
  *
- * A resumed run goes on in the middle: it does not repeat its epoch's EPOCH_START.
+ * A resumed run goes on in the middle: it does not repeat its epoch's EPOCH_START. `validate`,
+ * `test` and `predict` run one evaluation between RUN_START and RUN_END, without PUBLISH, and send
+ * LOAD to the model alone.
  */
 #ifndef DSHOST_CALLBACK_H
 #define DSHOST_CALLBACK_H
@@ -37,7 +39,11 @@ enum {
   DSH_EVENT_LOAD = 13,
   DSH_EVENT_COMMITTED = 14, /* [local] rank 0: a checkpoint is on disk; comes at a later boundary */
   DSH_EVENT_FAILURE = 15,   /* [local] this rank is about to exit; errors are ignored */
-  DSH_EVENT_SPAN = 16       /* [local] time spent; listening makes the loop wait for the device */
+  DSH_EVENT_SPAN = 16,      /* [local] time spent; listening makes the loop wait for the device */
+  /* The weights are about to be validated, saved or written as the result. What is written through
+   * dsh_weights now, such as an average, stands in for them. Once the save or EVAL_END is over, the
+   * core undoes all writes since. Change nothing else: how often this comes depends on saves. */
+  DSH_EVENT_PUBLISH = 17
 };
 #define DSH_EVENT_BIT(type) (UINT64_C(1) << (type))
 
@@ -52,13 +58,20 @@ enum {
   DSH_FLAG_CLOSING = 1 << 5
 };
 
+/* What a listener may promise, as bits, so that the core need not provide for the opposite. */
+enum {
+  /* It calls no log_metric in AFTER_BACKWARD, BEFORE_UPDATE or STEP_END. If all who listen to those
+   * promise it, ranks exchange a training row's metrics during backward, without stopping. */
+  DSH_PROMISE_NO_STEP_METRICS = 1 << 0
+};
+
 /* Each field is zero in the events that it does not name. */
 typedef struct dsh_event {
   uint32_t size;
   int32_t type;
-  uint32_t flags;
-  int32_t split; /* EVAL_*, METRICS */
-  int32_t pass;  /* AFTER_BACKWARD, BEFORE_UPDATE: which of the model's losses */
+  uint32_t flags; /* DSH_FLAG_*; test the bits that you know, since more will come */
+  int32_t split;  /* EVAL_*, METRICS */
+  int32_t pass;   /* AFTER_BACKWARD, BEFORE_UPDATE: which of the model's losses */
 
   /* EVAL_*: this rank's batches done, and in all (0 if unknown). */
   int64_t batch;
@@ -86,7 +99,9 @@ typedef struct dsh_callback {
   uint64_t (*subscriptions)(void* self);
   /* An error fails the run. */
   dsh_error* (*on_event)(void* self, const dsh_event* event);
+  /* Optional. Its DSH_PROMISE_* bits. Asked only before the first step. */
+  uint64_t (*promises)(void* self);
 } dsh_callback;
-#define DSH_CALLBACK_SIZE DSH_SIZE_TO(dsh_callback, on_event)
+#define DSH_CALLBACK_SIZE DSH_SIZE_TO(dsh_callback, promises)
 
 #endif

@@ -7,8 +7,11 @@
 #define DSH_CHECKPOINTS "dshost.checkpoints/1"
 
 enum {
-  DSH_STATE_SHARED = 0,  /* rank 0's value is saved, and every rank reads it */
-  DSH_STATE_PER_RANK = 1 /* absent after the number of ranks has changed */
+  DSH_STATE_SHARED = 0,   /* rank 0's value is saved, and every rank reads it */
+  DSH_STATE_PER_RANK = 1, /* absent after the number of ranks has changed */
+  /* As SHARED, for what differs even between equal runs, such as the length of a log. It must not
+   * steer training, and `dshost ckpt diff` passes over it. */
+  DSH_STATE_INCIDENTAL = 2
 };
 
 /* Comes with SAVE (put, attach) and LOAD (get) and lasts for that event. Keys are private to the
@@ -24,13 +27,22 @@ struct dsh_state {
   /* Adds rank 0's bytes to the checkpoint as files/NAME, for other programs to read. */
   dsh_error* (*attach)(const dsh_state* state, const char* name, const void* data, uint64_t length);
 
-  /* The result is NULL if the checkpoint lacks the key. It lasts until the event ends. */
+  /* The result is NULL if the checkpoint lacks the key. It lasts until the event ends: do not
+   * release it. */
   dsh_error* (*get_bytes)(const dsh_state* state, int32_t scope, const char* key, const void** data,
                           uint64_t* length);
   dsh_error* (*get_tensor)(const dsh_state* state, int32_t scope, const char* key,
                            dsh_tensor** tensor); /* on the CPU */
+
+  /* State with an element for each element of a weight, such as its average. Every rank that has a
+   * slice of the weight (dsh_weights.read_slice) puts a tensor of that shape, and gets one, on the
+   * CPU, that fits its new slice under any strategy and number of ranks. */
+  dsh_error* (*put_slice)(const dsh_state* state, const char* key, uint64_t weight,
+                          dsh_tensor* tensor);
+  dsh_error* (*get_slice)(const dsh_state* state, const char* key, uint64_t weight,
+                          dsh_tensor** tensor);
 };
-#define DSH_STATE_SIZE DSH_SIZE_TO(dsh_state, get_tensor)
+#define DSH_STATE_SIZE DSH_SIZE_TO(dsh_state, get_slice)
 
 typedef struct dsh_checkpoint {
   uint32_t size;

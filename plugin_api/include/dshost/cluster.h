@@ -29,8 +29,7 @@ typedef struct dsh_placement {
   /* Nonzero if the scheduler has started this job before. If that `job_id` had begun the run,
    * `--resume never` or PATH yields to the run's own checkpoints. */
   int32_t restarted;
-  /* Nonzero if this process is exactly one rank. Set it in all processes if any node has several.
-   */
+  /* Nonzero if this process is exactly one rank. Set it in all if any node has several. */
   int32_t one_rank;
   /* Nonzero if another launcher, such as torchrun, has placed this process within the scheduler's
    * job. Only `job_id` and `restarted` are then used. */
@@ -40,7 +39,7 @@ typedef struct dsh_placement {
 
 typedef struct dsh_cluster {
   uint32_t size;
-  /* [main] */
+  /* [main] Called once. To say that this is no job of its scheduler, it fills in nothing. */
   dsh_error* (*discover)(void* self, dsh_placement* placement);
 } dsh_cluster;
 #define DSH_CLUSTER_SIZE DSH_SIZE_TO(dsh_cluster, discover)

@@ -21,6 +21,7 @@ typedef struct dsh_split {
 } dsh_split;
 #define DSH_SPLIT_SIZE DSH_SIZE_TO(dsh_split, lengths)
 
+/* Its functions are for the thread that runs `load`, until that returns. */
 typedef struct dsh_batch_request dsh_batch_request;
 struct dsh_batch_request {
   uint32_t size;
@@ -48,9 +49,9 @@ typedef struct dsh_data {
   dsh_error* (*open)(void* self, int32_t split, dsh_split* info);
   /* [loader] */
   dsh_error* (*load)(void* self, const dsh_batch_request* request);
-  /* [loader] Streams only. Writes the keys of up to *count samples from *cursor on, then updates
-   * both. Fewer than asked means the end. A cursor starts at 0 and is all that a checkpoint keeps,
-   * so the same cursor must give the same keys, on every rank. */
+  /* [loader] Only streams need it. Writes the keys of up to *count samples from *cursor on,
+   * then updates both. Fewer than asked means the end. A cursor starts at 0 and is all that a
+   * checkpoint keeps, so the same cursor must give the same keys, on every rank. */
   dsh_error* (*scan)(void* self, int32_t split, int64_t* cursor, int64_t* keys, uint64_t* count);
 } dsh_data;
 #define DSH_DATA_SIZE DSH_SIZE_TO(dsh_data, scan)

@@ -20,14 +20,14 @@ struct dsh_group {
   dsh_error* (*sum)(const dsh_group* group, dsh_tensor* tensor, dsh_work** work);
   dsh_error* (*broadcast)(const dsh_group* group, dsh_tensor* tensor, int32_t root,
                           dsh_work** work);
-  /* `all` is flat and holds every rank's `mine`, in rank order. `mine` may be its own part of it.
-   */
+  /* `all` is flat and holds every rank's `mine`, in rank order. `mine` may be a part of it. */
   dsh_error* (*all_gather)(const dsh_group* group, dsh_tensor* all, dsh_tensor* mine,
                            dsh_work** work);
   /* The reverse: `mine` becomes the sum over ranks of this rank's part of `all`. Both are flat. */
   dsh_error* (*sum_scatter)(const dsh_group* group, dsh_tensor* mine, dsh_tensor* all,
                             dsh_work** work);
-  /* Fails after --timeout. On a GPU it orders the current stream, and the CPU goes on. */
+  /* Ends the work's life, and fails after --timeout. On a GPU it orders the current stream, and the
+   * CPU goes on. */
   dsh_error* (*wait)(const dsh_group* group, dsh_work* work);
 
   /* [main] [collective] Ranks that pass the same `part` form a group of `size`, in which this one

@@ -16,6 +16,7 @@ enum {
   DSH_MEDIA_SCALAR = 4 /* kept as it is; dsh_run's log_metric is for means over steps and ranks */
 };
 #define DSH_MEDIA_BIT(kind) (UINT64_C(1) << (kind))
+/* Those above. A kind that comes later will have to be asked for by name. */
 #define DSH_MEDIA_ALL_KINDS (DSH_MEDIA_BIT(DSH_MEDIA_SCALAR + 1) - 1)
 
 enum {

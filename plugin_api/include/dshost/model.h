@@ -92,9 +92,10 @@ struct dsh_step {
 
 typedef struct dsh_model {
   uint32_t size;
-  /* Declares every weight. Called once, after the data is open. LibTorch's generator is seeded
-   * alike on all ranks before `create` and again before this. */
+  /* [collective] Declares every weight. Called once, after the data is open. LibTorch's generator
+   * is seeded alike on all ranks before `create` and again before this. */
   dsh_error* (*build)(void* self, const dsh_builder* builder, dsh_model_traits* traits);
+  /* [collective] if the model uses collectives or the strategy runs in lockstep. */
   dsh_error* (*step)(void* self, const dsh_step* step);
 } dsh_model;
 #define DSH_MODEL_SIZE DSH_SIZE_TO(dsh_model, step)

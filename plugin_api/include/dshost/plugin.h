@@ -1,16 +1,22 @@
 /* The base of dshost's C ABI: how a plugin is made and what the host gives it.
  *
- * Rules that hold for every header in this folder:
+ * These rules hold for every header in this folder. docs/abi.md says what is frozen.
  *
  * Growth     Structs only gain fields at their end, and begin with `size`, measured to the end of
  *            the last field (the DSH_*_SIZE macros). A field that is zero, or beyond `size`, is
- *            absent. Test a field newer than your minimum ABI with DSH_HAS.
+ *            absent. Test a field newer than DSH_MINIMUM_ABI_MINOR with DSH_HAS. Zero a struct
+ *            before filling it in. Ignore events, flags and kinds that you do not know, and answer
+ *            NULL to an id that you do not know.
+ * Tables     A plugin must fill in every function that is not called optional.
  * Errors     A function that can fail returns a dsh_error made by the host, or NULL on success.
- *            Whoever receives one returns it or frees it. No exception may cross the ABI.
- * Lifetimes  Pointers in arguments are borrowed until the call returns. Strings are UTF-8.
- *            Exceptions to this are stated where they apply.
+ *            Whoever receives one returns it or frees it, and leaves the results unread. No
+ *            exception may cross the ABI.
+ * Lifetimes  Pointers in arguments, and all that they lead to, are borrowed until the call returns.
+ *            Whoever keeps a tensor takes a reference of its own. Exceptions to this are stated
+ *            where they apply. Strings are UTF-8.
  * Threads    [main] is the thread that called `create`; [any] is any thread, concurrently;
- *            [loader] is one thread at a time, which may overlap [main].
+ *            [loader] is one thread at a time, which may overlap [main]. A `visit` or `receive`
+ *            that you pass in is called on your thread, before the call returns.
  * Ranks      [collective] must be called by every rank, in the same order. Everything else is
  *            local to one rank.
  */
@@ -22,6 +28,12 @@
 
 #define DSH_ABI_MAJOR 1
 #define DSH_ABI_MINOR 0
+
+/* The oldest host that may load this plugin. Define it lower, before any of these headers, if the
+ * plugin can do without what came later. */
+#ifndef DSH_MINIMUM_ABI_MINOR
+#define DSH_MINIMUM_ABI_MINOR DSH_ABI_MINOR
+#endif
 
 #define DSH_SIZE_TO(type, field) ((uint32_t)(offsetof(type, field) + sizeof(((type*)0)->field)))
 #define DSH_HAS(type, object, field) ((object)->size >= DSH_SIZE_TO(type, field) && (object)->field)
@@ -38,7 +50,7 @@ enum { DSH_ERROR_FAILURE = 1, DSH_ERROR_USAGE = 2 };
 /* Debug messages reach only the rank's log file, and so does info from ranks other than 0. */
 enum { DSH_LOG_DEBUG = 0, DSH_LOG_INFO = 1, DSH_LOG_WARNING = 2, DSH_LOG_ERROR = 3 };
 
-/* A setting's value. The caller sets `size` and the host fills the rest. */
+/* A setting's value. The caller sets `size` and zeroes the rest, which the host fills. */
 typedef struct dsh_option {
   uint32_t size;
   int32_t is_set;   /* 0 if it has no default and was not given */
@@ -68,7 +80,8 @@ struct dsh_host {
   /* The text of config.json. It lives as long as the process. */
   const char* (*settings_json)(const dsh_host* host);
 
-  /* A service's table by id, such as DSH_RUN, or NULL. It outlives the instance. */
+  /* A service's table by id, such as DSH_RUN, or NULL. It outlives the instance. Its functions take
+   * that very pointer, so do not copy the table. */
   const void* (*get_service)(const dsh_host* host, const char* id);
 };
 #define DSH_HOST_SIZE DSH_SIZE_TO(dsh_host, get_service)
@@ -77,7 +90,7 @@ struct dsh_host {
 typedef struct dsh_plugin {
   uint32_t size;
   dsh_error* (*create)(const dsh_host* host, void** self);
-  /* Not called once the run has failed: listen for DSH_EVENT_FAILURE to flush. */
+  /* Optional. Not called once the run has failed: listen for DSH_EVENT_FAILURE to flush. */
   void (*destroy)(void* self);
   /* An interface's table by id, such as DSH_CALLBACK, or NULL. It lives as long as `self`, which
    * its functions take as their first argument. A plugin offers the interface of its kind, and

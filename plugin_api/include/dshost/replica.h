@@ -1,4 +1,4 @@
-/* For a plugin that keeps a copy of a training run somewhere else. Either function may be absent.
+/* For a plugin that keeps a copy of a training run somewhere else. Both functions are optional.
  *
  * Both are [main] [collective], though only rank 0 has work to do: they may take longer than
  * --timeout, so the ranks must keep meeting meanwhile, as in dshost/sdk/courier.hpp. */

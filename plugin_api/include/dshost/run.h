@@ -34,7 +34,7 @@ enum {
   DSH_FROM_ALL_RANKS = 1
 };
 
-/* Alike on all ranks. Read it on [main]. */
+/* Alike on all ranks. The core keeps it up to date; read it on [main]. */
 typedef struct dsh_progress {
   uint32_t size;
   int64_t step;            /* updates done */
@@ -46,6 +46,7 @@ typedef struct dsh_progress {
 } dsh_progress;
 #define DSH_PROGRESS_SIZE DSH_SIZE_TO(dsh_progress, planned_steps)
 
+/* Its strings and `progress` live as long as the table. */
 typedef struct dsh_run dsh_run;
 struct dsh_run {
   uint32_t size;
@@ -59,7 +60,7 @@ struct dsh_run {
   const char* device; /* as LibTorch names it: "cpu", "cuda:1". NULL in an accelerator's create */
   const dsh_progress* progress;
 
-  /* [main] for DSH_FROM_ALL_RANKS, [any] for DSH_FROM_THIS_RANK. */
+  /* [main] for DSH_FROM_ALL_RANKS, [any] for DSH_FROM_THIS_RANK. Unknown bits are ignored. */
   void (*request)(const dsh_run* run, uint32_t requests, int32_t from);
 
   /* [main] Adds to a metric of the next row: the evaluation's if one is under way, else the

@@ -15,7 +15,8 @@
 #define DSH_NO_PASS (-1)
 #define DSH_MAX_TALLY 64
 
-/* Parallel arrays. Weights are numbered in the order in which units bring them. */
+/* Parallel arrays. Weights are numbered in the order in which units bring them, as in dsh_weights.
+ * Each dsh_weight and tensor lives as long as the run. */
 typedef struct dsh_unit {
   uint32_t size;
   int32_t id; /* DSH_ROOT_UNIT comes last */
@@ -28,7 +29,8 @@ typedef struct dsh_unit {
 #define DSH_UNIT_SIZE DSH_SIZE_TO(dsh_unit, passes)
 
 /* Consecutive elements of one weight that this rank updates and restores. A rank has at most one
- * slice of a weight. The strategy owns the struct and its tensors for as long as it lives. */
+ * slice of a weight. The strategy owns the struct and its tensors for as long as it lives, and
+ * changes no field but `gradient`. */
 typedef struct dsh_slice {
   uint32_t size;
   int32_t saved_here; /* each element is written to checkpoints by exactly one rank */
@@ -63,14 +65,16 @@ typedef struct dsh_strategy {
 
   /* [collective] Places the unit's weights, which arrive on the CPU. */
   dsh_error* (*add_unit)(void* self, const dsh_unit* unit);
-  /* [collective] Afterwards all ranks hold the same model. Returns this rank's slices. */
+  /* [collective] Afterwards all ranks hold the same model. Returns this rank's slices, in an array
+   * that lives as long as the strategy. */
   dsh_error* (*start)(void* self, const dsh_slice* const** slices, uint64_t* count);
 
-  /* Adds to this rank's gradients. */
+  /* Adds to this rank's gradients. [collective] if `lockstep`. */
   dsh_error* (*backward)(void* self, const dsh_backward* backward);
   /* [collective] Sums the pass's gradients over ranks and brings buffers into step. `tally` is an
    * fp32 device tensor of at most DSH_MAX_TALLY elements, to be summed in place at full precision.
-   * It carries loss, weight and requests, so send it along with the gradients. */
+   * It carries loss, weight and requests, so send it along with the gradients. The core divides
+   * the gradients by the weight of all ranks. */
   dsh_error* (*reduce)(void* self, int32_t pass, dsh_tensor* tally);
   /* [collective] Fills `squares`, an fp64 scalar on the device, with the sum of squares of the
    * whole reduced gradient, alike on all ranks. */
@@ -78,16 +82,22 @@ typedef struct dsh_strategy {
   /* [collective] Drops the gradients. If `updated`, the pass's slices may have new values. */
   dsh_error* (*end_pass)(void* self, int32_t pass, int32_t updated);
 
-  /* The rest are for strategies whose slices are not simply the model's tensors, or NULL. */
+  /* The rest are optional, for strategies whose slices are not simply the model's tensors. */
 
-  /* [collective] Returns the whole weight; the caller releases it. */
+  /* [collective] Returns the whole weight, alike on all ranks; the caller releases it. */
   dsh_error* (*read_weight)(void* self, uint64_t weight, dsh_tensor** tensor);
   /* [collective] The core wrote to the slices of this weight, outside an update. */
   dsh_error* (*weight_written)(void* self, uint64_t weight);
   /* [collective] As in dsh_step. */
   dsh_error* (*enter_unit)(void* self, int32_t unit, dsh_tensor** tensors, uint64_t count);
   dsh_error* (*leave_unit)(void* self, int32_t unit, dsh_tensor** tensors, uint64_t count);
+
+  /* Nonzero if ranks update their copies of a slice apart, as in local SGD. Checkpoints then keep
+   * every rank's copy and optimizer state; other ranks or strategies resume from the one that is
+   * `saved_here`. What is validated and published is what `read_weight` makes of the copies, which
+   * must be exactly their value if they are equal. */
+  int32_t diverges;
 } dsh_strategy;
-#define DSH_STRATEGY_SIZE DSH_SIZE_TO(dsh_strategy, leave_unit)
+#define DSH_STRATEGY_SIZE DSH_SIZE_TO(dsh_strategy, diverges)
 
 #endif

@@ -1,5 +1,4 @@
 // When to save and what to keep. The core does the writing.
-#include <dshost/promises.h>
 
 #include <algorithm>
 #include <chrono>
@@ -21,7 +20,7 @@ class Ckpt : public Plugin {
   explicit Ckpt(Host host) : Plugin(host) {
     check_options();
     if (run().command != DSH_FIT) return;
-    on(DSH_PROMISE_NO_STEP_METRICS, {});
+    promise(DSH_PROMISE_NO_STEP_METRICS);
     on(DSH_EVENT_LOAD, [this](const dsh_event& event) { load(event); });
     on(DSH_EVENT_RUN_START, [this](const dsh_event&) {
       start();

@@ -63,10 +63,10 @@ static void note_csv_result(Logger* logger, bool written) {
 }
 
 static dsh_error* save_mark(const dsh_state* state, const SavedMark* keys, const Mark* end) {
-  dsh_error* error =
-      state->put_bytes(state, DSH_STATE_SHARED, keys->length_key, &end->length, sizeof end->length);
+  dsh_error* error = state->put_bytes(state, DSH_STATE_INCIDENTAL, keys->length_key, &end->length,
+                                      sizeof end->length);
   if (error != NULL || end->last_row == NULL) return error;
-  return state->put_bytes(state, DSH_STATE_SHARED, keys->row_key, end->last_row,
+  return state->put_bytes(state, DSH_STATE_INCIDENTAL, keys->row_key, end->last_row,
                           strlen(end->last_row));
 }
 
@@ -81,12 +81,12 @@ static dsh_error* load_mark(const dsh_host* host, const dsh_state* state, SavedM
   Mark* end = &saved->mark;
   const void* data = NULL;
   uint64_t size = 0;
-  dsh_error* error = state->get_bytes(state, DSH_STATE_SHARED, saved->length_key, &data, &size);
+  dsh_error* error = state->get_bytes(state, DSH_STATE_INCIDENTAL, saved->length_key, &data, &size);
   if (error != NULL || data == NULL || size != sizeof end->length) return error;
   memcpy(&end->length, data, size);
   saved->loaded = true;
 
-  error = state->get_bytes(state, DSH_STATE_SHARED, saved->row_key, &data, &size);
+  error = state->get_bytes(state, DSH_STATE_INCIDENTAL, saved->row_key, &data, &size);
   if (error != NULL || data == NULL) return error;
   end->last_row = strndup(data, size);
   return end->last_row == NULL ? out_of_memory(host) : NULL;
@@ -210,7 +210,8 @@ static void destroy(void* self) {
 }
 
 static const void* get_interface(void* self, const char* id) {
-  static const dsh_callback kCallback = {DSH_CALLBACK_SIZE, subscriptions, on_event};
+  static const dsh_callback kCallback = {
+      .size = DSH_CALLBACK_SIZE, .subscriptions = subscriptions, .on_event = on_event};
   static const dsh_media_sink kSink = {DSH_MEDIA_SINK_SIZE, media_kinds, receive_media};
   (void)self;
   if (strcmp(id, DSH_MEDIA_SINK) == 0) return &kSink;

@@ -40,10 +40,12 @@ class Mlflow : public Plugin {
     });
     if (run().rank != 0) return;
     server_.emplace(host.option<Text>("uri"));
-    on(DSH_EVENT_LOAD, [this](const dsh_event& event) { load(State(this->host(), event)); });
+    on(DSH_EVENT_LOAD,
+       [this](const dsh_event& event) { load(State(this->host(), event, DSH_STATE_INCIDENTAL)); });
     on(DSH_EVENT_RUN_START, [this](const dsh_event& event) { start(event.flags); });
     on(DSH_EVENT_METRICS, [this](const dsh_event& row) { log_row(row); });
-    on(DSH_EVENT_SAVE, [this](const dsh_event& event) { save(State(this->host(), event)); });
+    on(DSH_EVENT_SAVE,
+       [this](const dsh_event& event) { save(State(this->host(), event, DSH_STATE_INCIDENTAL)); });
     on(DSH_EVENT_FAILURE, [this](const dsh_event&) { fail(); });
   }
 

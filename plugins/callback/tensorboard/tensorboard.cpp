@@ -25,11 +25,13 @@ class TensorBoard : public MediaSink {
  public:
   explicit TensorBoard(Host host) : MediaSink(host) {
     if (run().rank != 0) return;
-    on(DSH_EVENT_LOAD, [this](const dsh_event& event) { load(State(this->host(), event)); });
+    on(DSH_EVENT_LOAD,
+       [this](const dsh_event& event) { load(State(this->host(), event, DSH_STATE_INCIDENTAL)); });
     on(DSH_EVENT_RUN_START,
        [this](const dsh_event& event) { start((event.flags & DSH_FLAG_RESUMED) != 0); });
     on(DSH_EVENT_METRICS, [this](const dsh_event& row) { record(row); });
-    on(DSH_EVENT_SAVE, [this](const dsh_event& event) { save(State(this->host(), event)); });
+    on(DSH_EVENT_SAVE,
+       [this](const dsh_event& event) { save(State(this->host(), event, DSH_STATE_INCIDENTAL)); });
     on(DSH_EVENT_RUN_END, [this](const dsh_event& event) {
       if ((event.flags & DSH_FLAG_SUSPENDED) == 0) write_outcome(true);
       report_losses();

@@ -1,6 +1,5 @@
 // Writes a line a step to collectives-RANK, with a letter for each call into the group.
 #include <dshost/group.h>
-#include <dshost/promises.h>
 
 #include <dshost/sdk/plugin.hpp>
 #include <fstream>
@@ -40,7 +39,7 @@ class Wiretap : public dshost::Plugin {
     group.wait = noted<&dsh_group::wait, '.'>;
 
     on(DSH_EVENT_STEP_END, [](const dsh_event&) {});
-    if (host.option<bool>("promise")) on(DSH_PROMISE_NO_STEP_METRICS, {});
+    if (host.option<bool>("promise")) promise(DSH_PROMISE_NO_STEP_METRICS);
   }
 };
 

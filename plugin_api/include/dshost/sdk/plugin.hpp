@@ -33,7 +33,8 @@ class Plugin {
     static constexpr dsh_callback kTable{
         .size = DSH_CALLBACK_SIZE,
         .subscriptions = [](void* self) { return as<Plugin>(self).subscriptions(); },
-        .on_event = forward<&Plugin::dispatch>};
+        .on_event = forward<&Plugin::dispatch>,
+        .promises = [](void* self) { return as<Plugin>(self).promises_; }};
     return id == DSH_CALLBACK ? &kTable : nullptr;
   }
 
@@ -45,6 +46,9 @@ class Plugin {
 
   // Call it from the constructor: the core asks once which events a plugin wants.
   void on(int32_t event, Listener listener) { listeners_.emplace_back(event, std::move(listener)); }
+
+  // DSH_PROMISE_* bits. Call it from the constructor too.
+  void promise(uint64_t promises) { promises_ |= promises; }
 
   void request(uint32_t requests, int32_t from) const { run().request(&run(), requests, from); }
 
@@ -89,6 +93,7 @@ class Plugin {
 
   Host host_;
   std::vector<std::pair<int32_t, Listener>> listeners_;
+  uint64_t promises_ = 0;
 };
 
 // A metric's value in a DSH_EVENT_METRICS row.

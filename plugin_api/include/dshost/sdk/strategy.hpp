@@ -18,14 +18,7 @@ class ReplicatedStrategy : public Plugin {
   using Plugin::Plugin;
 
   const void* find_interface(std::string_view id) override {
-    static constexpr dsh_strategy kTable{.size = DSH_STRATEGY_SIZE,
-                                         .add_unit = forward<&ReplicatedStrategy::add_unit>,
-                                         .start = forward<&ReplicatedStrategy::make_slices>,
-                                         .backward = forward<&ReplicatedStrategy::run_backward>,
-                                         .reduce = forward<&ReplicatedStrategy::publish_gradients>,
-                                         .squared_norm = forward<&ReplicatedStrategy::squared_norm>,
-                                         .end_pass = forward<&ReplicatedStrategy::drop_gradients>};
-    return id == DSH_STRATEGY ? &kTable : Plugin::find_interface(id);
+    return id == DSH_STRATEGY ? &table_ : Plugin::find_interface(id);
   }
 
  protected:
@@ -43,6 +36,17 @@ class ReplicatedStrategy : public Plugin {
   // `tally`.
   virtual void reduce(int32_t /*pass*/, const at::Tensor& /*tally*/) {}
   virtual void after_update(int32_t /*pass*/) {}
+
+  // For a strategy whose ranks update their copies apart: see `diverges` in dshost/strategy.h. Call
+  // it from the constructor, and override the next two, which are collective.
+  void let_ranks_diverge() {
+    table_.diverges = 1;
+    table_.read_weight = forward<&ReplicatedStrategy::read_consensus>;
+  }
+  // What the ranks' copies of the weight stand for. It must leave them as they are.
+  virtual at::Tensor consensus(const Weight& weight) { return weight.tensor.detach(); }
+  // Turns the squared norm of this rank's gradient, an fp64 scalar, into one alike on all ranks.
+  virtual void agree_on_squared_norm(const at::Tensor& /*squares*/) {}
 
   [[nodiscard]] const std::vector<Weight>& weights() const { return weights_; }
 
@@ -88,7 +92,13 @@ class ReplicatedStrategy : public Plugin {
   }
 
   void squared_norm(int32_t /*pass*/, dsh_tensor* squares) {
-    sum_squares(slice_pointers_, borrow(squares));
+    const at::Tensor result = borrow(squares);
+    sum_squares(slice_pointers_, result);
+    agree_on_squared_norm(result);
+  }
+
+  void read_consensus(uint64_t weight, dsh_tensor** tensor) {
+    *tensor = hand_over(consensus(weights_.at(weight)));
   }
 
   // Without a gradient to add to, autograd keeps the one that it computed: no zeroing, no sum.
@@ -101,6 +111,13 @@ class ReplicatedStrategy : public Plugin {
     if (updated != 0) after_update(pass);
   }
 
+  dsh_strategy table_{.size = DSH_STRATEGY_SIZE,
+                      .add_unit = forward<&ReplicatedStrategy::add_unit>,
+                      .start = forward<&ReplicatedStrategy::make_slices>,
+                      .backward = forward<&ReplicatedStrategy::run_backward>,
+                      .reduce = forward<&ReplicatedStrategy::publish_gradients>,
+                      .squared_norm = forward<&ReplicatedStrategy::squared_norm>,
+                      .end_pass = forward<&ReplicatedStrategy::drop_gradients>};
   std::vector<Weight> weights_;
   std::vector<at::Tensor> values_;
   std::deque<dsh_slice> slices_;
