@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(dshost VERSION 1.0.0 LANGUAGES C CXX
+project(dshost VERSION 1.0.0 LANGUAGES NONE
   DESCRIPTION "A training runtime on LibTorch, made of plugins")
 
 # A plugin's project that fetches this one gets the headers and dshost_add_plugin(), and no more.
@@ -12,6 +12,7 @@ if(NOT DSHOST_RUNTIME)
   return()
 endif()
 
+enable_language(C CXX)
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
 endif()

@@ -11,8 +11,10 @@ add_library(dshost_host STATIC
   elf_note.cpp exported_model.cpp listing.cpp machine.cpp manifest.cpp registry.cpp
   # What will run
   choice.cpp nodes.cpp plan.cpp selection.cpp settings.cpp settings_json.cpp topology.cpp
+  # Loading it
+  elf_needed.cpp library.cpp libtorch.cpp
   # Running it
-  bulletin.cpp commands.cpp discovery.cpp host_table.cpp launcher.cpp library.cpp log.cpp
+  bulletin.cpp commands.cpp discovery.cpp host_table.cpp launcher.cpp log.cpp
   postmortem.cpp rank.cpp rendezvous.cpp restart.cpp run_directory.cpp signals.cpp supervisor.cpp)
 target_compile_definitions(dshost_host PRIVATE BOOST_DLL_USE_STD_FS)
 set_source_files_properties(listing.cpp PROPERTIES
@@ -24,7 +26,6 @@ target_link_libraries(dshost_host
 
 add_executable(dshost main.cpp)
 target_link_libraries(dshost PRIVATE dshost_host LibTorch::runtime)
-set_target_properties(dshost PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 
 # Each adds its sources to dshost_host.
 dshost_add_folders(*)

@@ -5,6 +5,7 @@
 #include <boost/dll/shared_library.hpp>
 
 #include "host/error.hpp"
+#include "host/libtorch.hpp"
 
 namespace dshost::host {
 namespace {
@@ -26,26 +27,11 @@ dll::shared_library open(const PluginFile& file) {
   return library;
 }
 
-// libtorch_cpu.so has no version in its name, so the loader takes whichever it finds first.
-void check_loaded_libtorch(const dll::shared_library& library, const PluginFile& file) {
-  constexpr const char* kSymbol = "aoti_torch_abi_version";
-  const std::string stamp = file.manifest.libtorch();
-  if (stamp.empty() || !library.has(kSymbol)) return;
-  const uint64_t version = library.get<uint64_t()>(kSymbol)();
-  const auto part = [&](int shift) { return std::to_string((version >> shift) & 0xff); };
-  const std::string loaded = join({part(56), part(48), part(40)}, ".");
-  if (loaded != stamp) {
-    throw UsageError(file.library().string() + " was built with LibTorch " + stamp +
-                     ", but the loader found LibTorch " + loaded +
-                     "; check LD_LIBRARY_PATH, or rebuild dshost with that release");
-  }
-}
-
 }  // namespace
 
 void* load_symbol(const PluginFile& file, const char* symbol) {
+  open_libtorch_for(file, Installation::of_this_program());
   const dll::shared_library library = open(file);
-  check_loaded_libtorch(library, file);
   if (!library.has(symbol)) {
     throw UsageError(file.library().string() + " has a manifest but does not export " + symbol +
                      "; see DSH_ENTRY");

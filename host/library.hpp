@@ -7,8 +7,7 @@
 
 namespace dshost::host {
 
-// Loads the file, checks the LibTorch that came with it against its stamp, and finds a symbol.
-// Throws UsageError.
+// Loads the file, after the LibTorch that it needs, and finds a symbol. Throws UsageError.
 void* load_symbol(const PluginFile& file, const char* symbol);
 
 const dsh_plugin& load_plugin(const PluginFile& file);

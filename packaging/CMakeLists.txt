@@ -16,12 +16,72 @@ get_filename_component(libtorch ${LibTorch_LIBRARY_DIR} DIRECTORY)
 file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/etc/dshost)
 file(CREATE_LINK ${libtorch} ${PROJECT_BINARY_DIR}/etc/dshost/libtorch SYMBOLIC)
 
+configure_file(modulefile.in modulefile @ONLY)
+
+# No library has a search path: the host opens LibTorch for them, through the link above.
+set(programs dshost dshost-mlflow)
+set_target_properties(${programs} dshost_core ${plugins} PROPERTIES BUILD_WITH_INSTALL_RPATH ON)
+foreach(program IN LISTS programs)
+  # An RPATH, unlike a RUNPATH, also serves all that the program loads.
+  set_property(TARGET ${program} APPEND PROPERTY INSTALL_RPATH $ORIGIN/../lib/dshost/carried)
+  target_link_options(${program} PRIVATE LINKER:--disable-new-dtags)
+  # For what it links from outside the system's folders, such as conda's C++ runtime.
+  set_property(TARGET ${program} PROPERTY INSTALL_RPATH_USE_LINK_PATH ON)
+endforeach()
+
 set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME runtime)
-set_target_properties(dshost_core ${plugins} PROPERTIES INSTALL_RPATH ${LibTorch_LIBRARY_DIR})
-install(TARGETS dshost dshost-mlflow DESTINATION bin)
+install(TARGETS ${programs} DESTINATION bin)
 install(TARGETS dshost_core DESTINATION lib)
-install(TARGETS ${plugins} DESTINATION lib/dshost)
-install(DIRECTORY ${api}/include/dshost DESTINATION include)
-install(DIRECTORY ${config} DESTINATION lib/cmake)
-install(FILES ${PROJECT_BINARY_DIR}/lib/pkgconfig/dshost.pc DESTINATION lib/pkgconfig)
-install(DIRECTORY ${PROJECT_BINARY_DIR}/etc/dshost DESTINATION etc)
+foreach(plugin IN LISTS plugins)
+  get_target_property(folder ${plugin} LIBRARY_OUTPUT_DIRECTORY)
+  file(RELATIVE_PATH folder ${PROJECT_BINARY_DIR} ${folder})
+  if(plugin STREQUAL "cuda_plugin")
+    install(TARGETS ${plugin} DESTINATION ${folder} COMPONENT cuda)
+  else()
+    install(TARGETS ${plugin} DESTINATION ${folder})
+  endif()
+endforeach()
+install(FILES man/dshost.1 DESTINATION share/man/man1)
+install(FILES completion/dshost.bash DESTINATION share/bash-completion/completions RENAME dshost)
+install(FILES ${PROJECT_SOURCE_DIR}/LICENSE DESTINATION share/doc/dshost RENAME copyright)
+install(FILES ${PROJECT_SOURCE_DIR}/README.md DESTINATION share/doc/dshost)
+install(DIRECTORY ${PROJECT_SOURCE_DIR}/docs DESTINATION share/doc/dshost)
+
+install(DIRECTORY ${api}/include/dshost DESTINATION include COMPONENT dev)
+install(DIRECTORY ${api}/examples DESTINATION share/doc/dshost/plugin_api COMPONENT dev)
+install(DIRECTORY ${config} DESTINATION lib/cmake COMPONENT dev)
+install(FILES ${PROJECT_BINARY_DIR}/lib/pkgconfig/dshost.pc DESTINATION lib/pkgconfig COMPONENT dev)
+
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/modulefile DESTINATION share/modulefiles/dshost
+  RENAME ${PROJECT_VERSION} COMPONENT module)
+
+# The rest depends on the prefix, or on what the binaries link, so it is decided while installing.
+install(SCRIPT install.cmake ALL_COMPONENTS)
+install(CODE "dshost_install_setting([[${CMAKE_CURRENT_SOURCE_DIR}/defaults.yaml]])")
+install(CODE "dshost_install_setting([[${PROJECT_BINARY_DIR}/etc/dshost/libtorch]])" COMPONENT link)
+
+# Only packages have these.
+install(CODE "dshost_install_libtorch([[${libtorch}]])" COMPONENT libtorch EXCLUDE_FROM_ALL)
+install(DIRECTORY ${LibTorch_INCLUDE_DIR}/ DESTINATION lib/dshost/libtorch/include
+  COMPONENT headers EXCLUDE_FROM_ALL)
+
+# The cpu plugin opens oneDNN by name, so no tool sees that it is needed.
+find_library(DSHOST_ONEDNN_LIBRARY dnnl REQUIRED)
+file(REAL_PATH ${DSHOST_ONEDNN_LIBRARY} onednn)
+string(REGEX REPLACE "(\\.so\\.[0-9]+).*" "\\1" onednn ${onednn})
+set(binaries ${programs} dshost_core ${plugins})
+list(TRANSFORM binaries REPLACE ".+" "$<TARGET_FILE:\\0>")
+install(CODE "dshost_carry_libraries([[${binaries}]] [[${onednn}]])"
+  COMPONENT carried EXCLUDE_FROM_ALL)
+
+if(PROJECT_IS_TOP_LEVEL)
+  set(CPACK_GENERATOR DEB RPM TZST)
+  set(CPACK_PROJECT_CONFIG_FILE ${CMAKE_CURRENT_SOURCE_DIR}/packages.cmake)
+  set(CPACK_VERBATIM_VARIABLES ON)
+  set(CPACK_DSHOST_LIBTORCH ${LibTorch_VERSION})
+  string(REGEX REPLACE ".*\\." "libdnnl" CPACK_DSHOST_ONEDNN ${onednn})
+  if(TARGET cuda_plugin)
+    set(CPACK_DSHOST_CUDA cuda)
+  endif()
+  include(CPack)
+endif()

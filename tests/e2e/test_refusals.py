@@ -138,10 +138,12 @@ def test_a_loaded_libtorch_that_differs_from_the_stamps(tmp_path, monkeypatch):
         (tmp_path / library.relative_to(BUILD)).write_bytes(restamped)
     model = tmp_path / "toy.so"
     model.write_bytes(with_header((TEST_PLUGINS / "toy.so").read_bytes(), 4, bytes([2, 1, 3])))
-    shutil.copytree(BUILD / "bin", tmp_path / "bin")
+    for folder in ["bin", "etc"]:
+        shutil.copytree(BUILD / folder, tmp_path / folder, symlinks=True)
     monkeypatch.setattr("harness.DSHOST", tmp_path / "bin/dshost")
     result = dshost(model, status=2, cwd=tmp_path)
-    assert "built with LibTorch 2.1.3, but the loader found LibTorch 2." in result.stderr
+    assert f"built with LibTorch 2.1.3, but the LibTorch in {tmp_path}/etc/" in result.stderr
+    assert "pip install torch==2.1.3" in result.stderr
 
 
 def test_a_run_directory_that_cannot_be_made(tmp_path):

@@ -1,0 +1,13 @@
+// The libraries that a shared library asks the loader for, read without loading it.
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+namespace dshost::host {
+
+// Its DT_NEEDED entries, in order. What is damaged is left out, for the loader to complain of.
+std::vector<std::string> needed_libraries(const std::filesystem::path& library);
+
+}  // namespace dshost::host
