@@ -1,9 +1,11 @@
 #include "core/loop/continuity.hpp"
 
+#include <dshost/strategy.h>
 #include <torch/version.h>
 
 #include <algorithm>
 #include <array>
+#include <set>
 
 #include "core/job.hpp"
 
@@ -28,6 +30,22 @@ void add_cadence_of_monitored_metrics(const Context& context, json& result) {
   }
 }
 
+// Most callbacks and strategies may come and go. Not so one that averages the weights, say.
+std::set<std::string> plugins_that_alter_the_result(const Context& context) {
+  std::set<std::string> names;
+  for (const Instance& plugin : context.plugins.all()) {
+    if (plugin.kind != "callback") continue;
+    for (const auto& [setting, value] : context.job.result_settings.items()) {
+      if (setting.starts_with(plugin.scope + ".")) names.insert(plugin.name);
+    }
+  }
+  const Instance& strategy = context.plugins.of_kind("strategy");
+  if (require_interface<dsh_strategy>(strategy, DSH_STRATEGY)->diverges != 0) {
+    names.insert(strategy.name);
+  }
+  return names;
+}
+
 }  // namespace
 
 json describe_conditions(const Context& context, int64_t training_samples,
@@ -35,6 +53,7 @@ json describe_conditions(const Context& context, int64_t training_samples,
   json result = context.job.result_settings;
   result["training samples"] = training_samples;
   result[kFingerprint] = data_fingerprint;
+  result["plugins that alter the result"] = plugins_that_alter_the_result(context);
   result.erase("init-partial");
 
   add_cadence_of_monitored_metrics(context, result);

@@ -65,6 +65,7 @@ class LocalSgd : public dshost::ReplicatedStrategy {
 DSHOST_PLUGIN(LocalSgd, {
   "name": "local_sgd", "kind": "strategy",
   "help": "Ranks step alone, and average their weights now and then",
+  "differs-from-single": "ranks average their weights only now and then",
   "options": [
     {"name": "every", "type": "int", "default": 8, "min": 1, "alters-result": true,
      "help": "Steps between averagings"}

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
-from harness import BUILD, ROOT, dshost, fingerprint, fit
+from harness import BUILD, ROOT, TEST_PLUGINS, dshost, fingerprint, fit
 from twins import Toy, assert_same_weights, in_order, initialised, weights
 
 STEPS = 11
@@ -80,9 +80,7 @@ def assert_resumes_exactly(directory, unbroken, *arguments):
     fit(directory, *arguments, *STOP, status=75)
     resumed = fit(directory, *arguments)
     assert fingerprint(resumed)[:2] == fingerprint(unbroken)[:2]
-    for part in ("model", "training", "optimizer"):
-        name = f"checkpoints/last/{part}.safetensors"
-        assert (directory / name).read_bytes() == (unbroken.directory / name).read_bytes()
+    dshost("ckpt", "diff", directory, unbroken.directory)
 
 
 def test_local_sgd_follows_pytorch_and_resumes_exactly_between_averagings(tmp_path, initial):
@@ -147,12 +145,24 @@ def test_a_sharded_average_resumes_on_one_rank_beside_the_trained_weights(tmp_pa
     assert_same_weights(load_file(tmp_path / "checkpoints/last/training.safetensors"), parameters)
 
 
+def test_a_resume_that_forgets_them_is_refused(tmp_path):
+    fit(tmp_path, *RUN, *LOCAL_SGD, *EMA, *STOP, status=75)
+    refused = fit(tmp_path, *RUN, "--devices=2", status=2)
+    assert 'plugins that alter the result: ["ema","local_sgd"] -> []' in refused.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["ema", "local_sgd"])
+def test_it_conforms(name):
+    dshost("check", TEST_PLUGINS / f"{name}.so", timeout=900)
+
+
 @pytest.mark.slow
 def test_an_average_leaves_training_as_it_was(tmp_path):
     arguments = [*RUN, *SHARDED, "--model.dropout=0.2", "--model.extras", "--log-every=1"]
     plain = fit(tmp_path / "plain", *arguments)
     fit(tmp_path / "averaged", *arguments, *EMA, *STOP, status=75)
-    dropped = fit(tmp_path / "averaged", *arguments)
+    dropped = fit(tmp_path / "averaged", *arguments, "--allow-changes")
     assert dropped.series("train/loss") == plain.series("train/loss")
     assert dropped.weights_hash == plain.weights_hash
 
@@ -170,7 +180,8 @@ def test_both_together_resume_exactly_on_three_ranks_with_uneven_work(tmp_path):
 def test_another_strategy_goes_on_from_the_first_of_the_ranks_that_diverged(tmp_path):
     fit(tmp_path, *RUN, *LOCAL_SGD, *STOP, status=75)
     first = load_file(tmp_path / "checkpoints/last/training.safetensors")
-    assert_same_weights(weights(fit(tmp_path, *RUN, "--max-steps=5")), first, tolerance=0)
+    run = fit(tmp_path, *RUN, "--max-steps=5", "--allow-changes")
+    assert_same_weights(weights(run), first, tolerance=0)
 
 
 @pytest.mark.slow
