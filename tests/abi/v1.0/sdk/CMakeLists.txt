@@ -1,0 +1,10 @@
+cmake_minimum_required(VERSION 3.18)
+project(first_sdk LANGUAGES CXX)
+find_package(dshost 1.0 REQUIRED)
+
+dshost_add_plugin(regression LIBTORCH SOURCES regression.cpp)
+dshost_add_plugin(local_sgd LIBTORCH SOURCES local_sgd.cpp)
+dshost_add_plugin(ema LIBTORCH SOURCES ema.cpp)
+dshost_add_plugin(sgd LIBTORCH SOURCES sgd.cpp)
+dshost_add_plugin(linear SOURCES linear.cpp)
+dshost_add_plugin(early-stop SOURCES early_stop.cpp)

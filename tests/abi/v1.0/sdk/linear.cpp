@@ -1,0 +1,30 @@
+// transformers' get_linear_schedule_with_warmup.
+#include <algorithm>
+#include <dshost/sdk/schedule.hpp>
+
+namespace {
+
+class Linear : public dshost::Schedule {
+ public:
+  using Schedule::Schedule;
+
+  double rate(const dsh_schedule_point& point) override {
+    const auto done = static_cast<double>(point.done);
+    const double total = known_total(point);
+    if (done < warmup_) return point.base_rate * (done / warmup_);
+    return point.base_rate * std::max(0.0, (total - done) / std::max(1.0, total - warmup_));
+  }
+
+ private:
+  double warmup_ = host().option<double>("warmup");
+};
+
+}  // namespace
+
+DSHOST_PLUGIN(Linear, {
+  "name": "linear", "kind": "schedule", "help": "A straight line down to zero, after any warm-up",
+  "options": [
+    {"name": "warmup", "type": "int", "default": 0, "min": 0,
+     "help": "Steps or epochs over which the rate rises from zero"}
+  ]
+});

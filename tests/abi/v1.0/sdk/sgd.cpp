@@ -1,0 +1,50 @@
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/_fused_sgd.h>
+
+#include <dshost/sdk/optimizer.hpp>
+
+namespace {
+
+class Sgd : public dshost::Optimizer {
+ public:
+  explicit Sgd(dshost::Host host)
+      : Optimizer(host),
+        momentum_(host.option<double>("momentum")),
+        dampening_(host.option<double>("dampening")),
+        decay_(host.option<double>("weight-decay")),
+        nesterov_(host.option<bool>("nesterov")) {
+    if (nesterov_ && (momentum_ == 0 || dampening_ != 0)) {
+      throw dshost::UsageError("--optim.nesterov needs --optim.momentum and no --optim.dampening");
+    }
+    if (momentum_ != 0) add_slot("momentum_buffer");
+    obey_skip();
+  }
+
+  void update(const dshost::Update& update) override {
+    const at::AutoDispatchBelowADInplaceOrView outside_autograd;
+    const at::TensorList buffers = update.slots.empty() ? at::TensorList() : update.slots[0];
+    at::_fused_sgd_(update.values, update.gradients, buffers, update.decay ? decay_ : 0, momentum_,
+                    update.rate, dampening_, nesterov_, /*maximize=*/false,
+                    /*is_first_step=*/!buffers.empty() && update.number == 1, /*grad_scale=*/{},
+                    /*found_inf=*/update.skip);
+  }
+
+ private:
+  double momentum_;
+  double dampening_;
+  double decay_;
+  bool nesterov_;
+};
+
+}  // namespace
+
+DSHOST_PLUGIN(Sgd, {
+  "name": "sgd", "kind": "optimizer", "help": "Stochastic gradient descent, fused",
+  "options": [
+    {"name": "weight-decay", "type": "float", "default": 0, "min": 0, "help": "Weight decay"},
+    {"name": "momentum", "type": "float", "default": 0, "min": 0, "max": 1, "help": "Momentum"},
+    {"name": "dampening", "type": "float", "default": 0, "min": 0, "max": 1,
+     "help": "The share of a gradient that is kept out of the momentum"},
+    {"name": "nesterov", "type": "bool", "default": false, "help": "Nesterov's momentum"}
+  ]
+});
