@@ -1,4 +1,4 @@
-// A plugin's manifest, checked. docs/plugins.md lists the keys.
+// A plugin's manifest, checked. docs/abi.md lists the keys.
 #pragma once
 
 #include <array>

@@ -134,6 +134,7 @@ int run_check(const CommandLine& line, const Registry& registry, const StopSigna
     setup.folder = workspace.path();
     Trials trials(std::move(setup), signals);
     if (std::ranges::any_of(checks, &Check::trains)) {
+      if (fault_of_defaults(trials)) return make_checks({kChecks.front()}, {}, trials, out);
       if (const auto objection = trials.objection()) throw UsageError(*objection);
     }
     return make_checks(checks, line.values("skip"), trials, out);

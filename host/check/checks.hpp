@@ -1,11 +1,15 @@
 // The checks of `dshost check`. See verdict.hpp for how each ends.
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "host/check/trials.hpp"
 
 namespace dshost::host::check {
+
+// A model's defaults are judged only when a run is planned.
+std::optional<std::string> fault_of_defaults(const Trials& trials);
 
 // From the file alone.
 std::string check_manifest(Trials& trials);

@@ -20,12 +20,38 @@ Linkage linkage_of(const PluginFile& file) {
 // The linker's own marks, and the standard library's templates, which are alike everywhere and
 // which no compiler flag hides.
 bool is_harmless(const std::string& symbol) {
-  const std::regex standard("_Z(T[ISV]|GV)?Z?N?K?(S[tabsiod]|9__gnu_cxx)");
+  static const std::regex kStandard("_Z(T[ISV]|GV)?Z?N?K?(S[tabsiod]|9__gnu_cxx)");
   return contains({DSH_ENTRY_NAME, "_init", "_fini", "_edata", "_end", "__bss_start"}, symbol) ||
-         std::regex_search(symbol, standard, std::regex_constants::match_continuous);
+         std::regex_search(symbol, kStandard, std::regex_constants::match_continuous);
+}
+
+// A run passes over such a default, since it may be meant for another optimizer or schedule.
+void refuse_unknown_defaults(const Manifest& manifest, const Names& known) {
+  for (const Assignment& given : manifest.defaults) {
+    std::string key = canonical(given.key);
+    if (!key.starts_with("optim.") && !key.starts_with("sched.")) continue;
+    const size_t dot = key.find('.');
+    for (const std::string& optimizer : manifest.optimizers) {
+      const std::string part = "." + canonical(optimizer);
+      if (key.substr(dot).starts_with(part + ".")) key.erase(dot, part.size());
+    }
+    if (contains(known, key)) continue;
+    throw Failed("its default for " + quote(given.key) + " is no installed plugin's option" +
+                     suggest(key, known, ""),
+                 "mend the name, or give --plugin-dir the folder of the plugin that has it");
+  }
 }
 
 }  // namespace
+
+std::optional<std::string> fault_of_defaults(const Trials& trials) {
+  const Manifest& manifest = trials.plugin().manifest;
+  if (manifest.kind != Kind::kModel) return std::nullopt;
+  const std::optional<std::string> objection = trials.objection();
+  const bool is_its_own =
+      objection && objection->starts_with("the manifest of " + quote(manifest.name));
+  return is_its_own ? objection : std::nullopt;
+}
 
 std::string check_manifest(Trials& trials) {
   const PluginFile& file = trials.plugin();
@@ -35,6 +61,10 @@ std::string check_manifest(Trials& trials) {
     throw Failed("`dshost " + manifest.name + "` is a command, so it cannot name this model",
                  "choose another name");
   }
+  if (const auto fault = fault_of_defaults(trials)) {
+    throw Failed(*fault, "mend its \"defaults\" or \"data\"");
+  }
+  refuse_unknown_defaults(manifest, trials.setup().known_options);
   Names unexplained;
   if (manifest.help.empty()) unexplained.emplace_back("the plugin");
   for (const Option& option : manifest.options) {

@@ -59,12 +59,25 @@ PluginRef find_plugin(const CommandLine& line, const Registry& registry) {
   return file ? file : registry.get(reference);
 }
 
+Names options_in_reach(const Registry& registry) {
+  std::vector<PluginRef> files = registry.files();
+  files.push_back(registry.core());
+  Names names;
+  for (const PluginRef& file : files) {
+    for (const Option& option : file->manifest.options) {
+      names.push_back(canonical(scoped(file->manifest.scope(), option.name)));
+    }
+  }
+  return names;
+}
+
 }  // namespace
 
 Setup read_setup(const CommandLine& line, const Registry& registry) {
   Setup setup{.plugin = find_plugin(line, registry),
               .flags = flags_for_runs(line),
-              .ignored = line.values("ignore")};
+              .ignored = line.values("ignore"),
+              .known_options = options_in_reach(registry)};
   const std::string& given = line.operands.front();
   setup.reference = is_path(given) ? setup.plugin->path.string() : given;
   setup.steps = std::get<int64_t>(value_of(

@@ -70,6 +70,9 @@ const Ending& Trials::attempt(const Recipe& recipe) {
 fs::path Trials::finish(const Recipe& recipe) {
   const Ending& ending = attempt(recipe);
   if (ending.status == kExitFinished) return setup_.folder / recipe.name;
+  if (ending.status == kExitUsage) {
+    throw Failed(ending.account, "add the options that it needs to this command");
+  }
   throw Failed(ending.account,
                "see the logs of the run " + quote(recipe.name) +
                    ", which --keep DIR keeps, or run its config.json in a debugger");

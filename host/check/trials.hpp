@@ -18,6 +18,7 @@ struct Setup {
   std::optional<std::string> subject;
   std::vector<Flag> flags;  // the user's, for every run
   Names ignored;
+  Names known_options;  // of the core and of every plugin in reach, by full name
   int64_t steps = 0;
   double time_limit = 0;
   std::filesystem::path folder;

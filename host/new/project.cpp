@@ -50,6 +50,14 @@ Names fill_folder(const std::string& kind, const std::string& name) {
   return written;
 }
 
+// CMake finds a dshost that is on PATH, which this one may not be.
+std::string next_steps(const std::string& name) {
+  const fs::path prefix = Installation::of_this_program().core.parent_path().parent_path();
+  const std::string root = prefix == "/usr" ? "" : " -Ddshost_ROOT=" + shell_quote(prefix.string());
+  return "  cd " + name + "\n  cmake -B build" + root +
+         " && cmake --build build\n  dshost check build/" + name + ".so\n";
+}
+
 }  // namespace
 
 std::string write_project(const Names& operands, const Registry& registry) {
@@ -65,9 +73,8 @@ std::string write_project(const Names& operands, const Registry& registry) {
   check_name(name, registry);
   make_folder(name);
   try {
-    return "Wrote " + join(fill_folder(kind, name), ", ") + " in " + name + "/. Next:\n  cd " +
-           name + "\n  cmake -B build && cmake --build build\n  dshost check build/" + name +
-           ".so\n";
+    const Names files = fill_folder(kind, name);
+    return "Wrote " + join(files, ", ") + " in " + name + "/. Next:\n" + next_steps(name);
   } catch (const std::exception&) {
     std::error_code ignored;
     fs::remove_all(name, ignored);
