@@ -4,6 +4,7 @@
 #include "host/check/linkage.hpp"
 #include "host/check/verdict.hpp"
 #include "host/check/wording.hpp"
+#include "host/elf_needed.hpp"
 #include "host/error.hpp"
 
 namespace dshost::host::check {
@@ -94,7 +95,7 @@ std::string check_exports(Trials& trials) {
 std::string check_libtorch(Trials& trials) {
   const std::string stamp = trials.plugin().manifest.libtorch();
   if (!stamp.empty()) return "tied to LibTorch " + stamp;
-  for (const std::string& library : linkage_of(trials.plugin()).libraries) {
+  for (const std::string& library : needed_libraries(trials.plugin().library())) {
     if (!library.starts_with("libtorch") && !library.starts_with("libc10")) continue;
     throw Failed("it links " + library +
                      ", but its manifest names no release, so a wrong one would not be refused",

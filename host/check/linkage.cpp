@@ -37,7 +37,6 @@ class Sections {
     return section == nullptr ? std::vector<Record>() : records<Record>(contents(*section));
   }
 
-  // Symbols and libraries share one table of names.
   std::string name_at(uint64_t offset) const {
     const uint32_t index = find(SHT_DYNSYM)->sh_link;
     const Bytes names = index < headers_.size() ? contents(headers_[index]) : Bytes();
@@ -66,9 +65,6 @@ Linkage read_linkage(const std::filesystem::path& library) {
   const MappedFile file(library);
   const Sections sections(file.bytes());
   Linkage linkage;
-  for (const Elf64_Dyn& entry : sections.read<Elf64_Dyn>(SHT_DYNAMIC)) {
-    if (entry.d_tag == DT_NEEDED) linkage.libraries.push_back(sections.name_at(entry.d_un.d_val));
-  }
   const auto symbols = sections.read<Elf64_Sym>(SHT_DYNSYM);
   auto versions = sections.read<Elf64_Versym>(SHT_GNU_versym);
   versions.resize(symbols.size(), VER_NDX_GLOBAL);

@@ -1,4 +1,4 @@
-// What a shared library gives the dynamic loader and asks of it, read without loading it.
+// The symbols that a shared library exports and imports, read without loading it.
 #pragma once
 
 #include <filesystem>
@@ -8,7 +8,6 @@
 namespace dshost::host::check {
 
 struct Linkage {
-  Names libraries;
   Names exports;
   // Imports without a version, which the linker may never have found in any library.
   Names loose_imports;

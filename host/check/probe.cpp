@@ -10,6 +10,7 @@
 #include "host/error.hpp"
 #include "host/launcher.hpp"
 #include "host/library.hpp"
+#include "host/libtorch.hpp"
 
 namespace dshost::host::check {
 namespace {
@@ -38,14 +39,17 @@ std::string required_interfaces(const Manifest& manifest) {
   return "dshost." + name_of(manifest.kind) + "/1 " + (manifest.cluster ? "dshost.cluster/1 " : "");
 }
 
-void put_inspector_in(Plan& plan, const std::filesystem::path& path) {
+void put_inspector_in(Plan& plan, const std::filesystem::path& path,
+                      const Installation& installation) {
   for (Choice& choice : plan.plugins) {
     if (choice.file->path != path) continue;
     ::setenv(inspection::kLibrary, choice.file->library().c_str(), /*overwrite=*/1);
     ::setenv(inspection::kRequired, required_interfaces(choice.manifest()).c_str(), 1);
+    // The inspector needs no LibTorch, so loading it would open no part for the plugin.
+    open_libtorch_for(*choice.file, installation);
     PluginFile inspector = *choice.file;
     inspector.exported.reset();
-    inspector.path = Installation::of_this_program().plugins / "check-inspector.private";
+    inspector.path = installation.plugins / "check-inspector.private";
     choice.file = std::make_shared<const PluginFile>(std::move(inspector));
   }
 }
@@ -59,7 +63,7 @@ int run_probe(const std::string& program, const Names& operands, const StopSigna
     const Request request = read_request(parse_command_line({operands.begin() + 3, operands.end()}),
                                          installation, std::getenv("DSHOST_PLUGIN_PATH"));
     return launch(program, request, signals,
-                  [&](Plan& plan) { put_inspector_in(plan, operands[1]); });
+                  [&](Plan& plan) { put_inspector_in(plan, operands[1], installation); });
   }
   if (operands.size() != 2 || !contains({"load", "entry"}, operands[0])) {
     throw UsageError("check-probe is a part of `dshost check`; run that");
