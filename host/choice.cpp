@@ -3,6 +3,16 @@
 #include "host/error.hpp"
 
 namespace dshost::host {
+namespace {
+
+std::string key_that_names(const Layer& layer, const std::string& given) {
+  if (given == layer.model) return "model";
+  if (contains(layer.plugins, given)) return "plugin";
+  const auto found = std::ranges::find(layer.assignments, given, &Assignment::text);
+  return found == layer.assignments.end() ? "" : found->key;
+}
+
+}  // namespace
 
 Choice choose(const Registry& registry, const std::string& reference, std::optional<Kind> kind,
               size_t level) {
@@ -19,11 +29,13 @@ Choice choose(const Registry& registry, const std::string& reference, std::optio
 
 Choice choose_from(const Layers& layers, size_t level, const Registry& registry,
                    const std::string& given, std::optional<Kind> kind) {
+  const Layer& layer = layers[level];
+  const std::string reference = layer.reference(given);
   try {
-    return choose(registry, layers[level].reference(given), kind, level);
+    return choose(registry, reference, kind, level);
   } catch (const UsageError& error) {
-    if (layers[level].origin.empty()) throw;
-    throw UsageError(layers[level].origin + ": " + error.what());
+    if (layer.origin.empty()) throw;
+    throw UsageError(layer.place(key_that_names(layer, given)) + ": " + error.what());
   }
 }
 

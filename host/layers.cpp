@@ -1,24 +1,43 @@
 #include "host/layers.hpp"
 
+#include "host/address.hpp"
+#include "host/config/spelling.hpp"
 #include "host/error.hpp"
 #include "host/manifest.hpp"
 
 namespace dshost::host {
 namespace {
 
-Value read(const Option& option, const Assignment& given, const Layer& layer) {
+bool is_file(const Layer& layer) {
+  return layer.source == Source::kFile || layer.source == Source::kSite;
+}
+
+std::string absolute_in(const Layer& layer, const std::string& text) {
+  if (text.empty()) throw UsageError("the path is empty");
+  return is_file(layer) ? path_in_file(text, layer.folder) : absolute_path(text, layer.folder);
+}
+
+Value value_in(const Layer& layer, const Option& option, const Assignment& given) {
   if (given.form == Form::kBare) {
     if (option.type == OptionType::kBool) return true;
     throw UsageError("needs a value");
   }
-  if (given.form == Form::kNull || (option.takes_none() && given.text == "none")) {
-    if (!is_set(option.fallback)) return {};
+  if (given.form == Form::kNull || (option.takes_none() && given.is_none())) {
+    // A table cannot tell empty text from none.
+    if (!is_set(option.fallback) || option.fallback == Value(std::string())) return option.fallback;
     throw UsageError("cannot be unset; give it a value, or leave it out for the default");
   }
-  return parse_value(option, given.text, layer.folder);
+  refuse_ambiguous_number(option, given);
+  const bool is_local = option.type == OptionType::kPath ||
+                        (option.type == OptionType::kAddress && !is_remote(given.text));
+  return parse_value(option, is_local ? absolute_in(layer, given.text) : given.text);
 }
 
 }  // namespace
+
+bool Assignment::is_none() const {
+  return form == Form::kNull || contains({"none", "null"}, lower(text));
+}
 
 const Assignment* Layer::find(const std::string& key) const {
   const std::string wanted = canonical(key);
@@ -28,19 +47,49 @@ const Assignment* Layer::find(const std::string& key) const {
   return nullptr;
 }
 
+std::string Layer::place(const std::string& key) const {
+  if (source == Source::kFlags) return "the command line";
+  const auto found = places.find(canonical(key));
+  return found == places.end() ? origin : found->second;
+}
+
 std::string Layer::label(const std::string& key) const {
-  return source == Source::kFlags ? "--" + key : origin + ": " + key;
+  return source == Source::kFlags ? "--" + key : place(key) + ": " + key;
+}
+
+Value Layer::read(const Option& option, const Assignment& given) const {
+  try {
+    return value_in(*this, option, given);
+  } catch (const UsageError& error) {
+    throw UsageError(label(given.key) + ": " + error.what());
+  }
+}
+
+std::string Layer::path(const std::string& key, const std::string& text) const {
+  try {
+    return absolute_in(*this, text);
+  } catch (const UsageError& error) {
+    throw UsageError(label(key) + ": " + error.what());
+  }
 }
 
 std::string Layer::reference(const std::string& name_or_path) const {
-  return is_path(name_or_path) ? absolute_path(name_or_path, folder).string() : name_or_path;
+  if (!is_path(name_or_path)) return name_or_path;
+  return path(name_or_path == model ? "model" : "plugin", name_or_path);
+}
+
+Names Layer::plugin_folders() const {
+  Names folders;
+  for (const std::string& given : plugin_dirs) folders.push_back(path("plugin-dir", given));
+  return folders;
 }
 
 std::string general_key(const std::string& scope, const std::string& name) {
   return scoped(scope.substr(0, scope.find('.')), name);
 }
 
-Layers::Layers(std::vector<Layer> files, Layer flags) : layers_{{.source = Source::kModel}} {
+Layers::Layers(std::vector<Layer> files, Layer flags, Layer site)
+    : layers_{std::move(site), {.source = Source::kModel}} {
   for (Layer& file : files) layers_.push_back(std::move(file));
   layers_.push_back(std::move(flags));
 }
@@ -56,13 +105,7 @@ std::optional<Layers::Found> Layers::find(const std::string& scope, const std::s
 
 Value Layers::value(const std::string& scope, const Option& option) const {
   const auto found = find(scope, option.name);
-  if (!found) return option.fallback;
-  const Layer& layer = layers_[found->level];
-  try {
-    return read(option, *found->assignment, layer);
-  } catch (const UsageError& error) {
-    throw UsageError(layer.label(found->assignment->key) + ": " + error.what());
-  }
+  return found ? layers_[found->level].read(option, *found->assignment) : option.fallback;
 }
 
 }  // namespace dshost::host

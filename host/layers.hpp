@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -12,8 +13,12 @@ namespace dshost::host {
 
 enum class Form : uint8_t {
   kText,
-  kNull,  // JSON's null
-  kBare   // a flag with no value
+  kNull,  // null, or an empty cell
+  kBare,  // a flag with no value
+  // Text too, in places where some numbers have a second reading.
+  kPlainYaml,
+  kCell,
+  kSemicolonCell
 };
 
 struct Assignment {
@@ -21,10 +26,12 @@ struct Assignment {
   std::string text;
   Form form = Form::kText;
 
+  // Null, or a word that unsets the options that take one.
+  bool is_none() const;
   bool operator==(const Assignment&) const = default;
 };
 
-enum class Source : uint8_t { kModel, kFile, kFlags };
+enum class Source : uint8_t { kSite, kModel, kFile, kFlags };
 
 struct Layer {
   Source source = Source::kFlags;
@@ -35,13 +42,23 @@ struct Layer {
   Names plugins;
   Names excluded;
   Names plugin_dirs;
+  std::map<std::string, std::string> places;  // "FILE:LINE" by canonical key
 
   // The last one, if there are several.
   const Assignment* find(const std::string& key) const;
-  // "--key" or "FILE: key".
+  // "FILE:LINE", or as much of that as is known.
+  std::string place(const std::string& key) const;
+  // "--key" or "FILE:LINE: key".
   std::string label(const std::string& key) const;
+
+  // The errors of these name their source.
+  Value read(const Option& option, const Assignment& given) const;
+  // The value of `key` as an absolute path.
+  std::string path(const std::string& key, const std::string& text) const;
   // A plugin's name as it is, or its path made absolute.
   std::string reference(const std::string& name_or_path) const;
+  // plugin_dirs, made absolute.
+  Names plugin_folders() const;
 };
 
 // Whether a reference to a plugin is a path rather than a name.
@@ -53,17 +70,18 @@ inline bool is_path(std::string_view text) {
 // "optim.lr" for "optim.critic.lr" in the scope "optim.critic"; otherwise the full name.
 std::string general_key(const std::string& scope, const std::string& name);
 
-// Lowest first: the model's defaults, the config files in order, the flags.
+// Lowest first: the site's defaults, the model's, the config files in order, the flags.
 class Layers {
  public:
-  static constexpr size_t kModelDefaults = 0;
+  static constexpr size_t kSiteDefaults = 0;
+  static constexpr size_t kModelDefaults = 1;
 
   struct Found {
     size_t level;
     const Assignment* assignment;
   };
 
-  Layers(std::vector<Layer> files, Layer flags);
+  Layers(std::vector<Layer> files, Layer flags, Layer site = {.source = Source::kSite});
 
   size_t size() const { return layers_.size(); }
   size_t top() const { return size() - 1; }

@@ -15,8 +15,22 @@ namespace fs = std::filesystem;
 // Beyond this a double no longer tells neighbouring integers apart.
 constexpr double kLargestExactInteger = 0x1p53;
 
+// 1_000 is a thousand, as in Python.
+std::string without_grouping(std::string_view text) {
+  const auto is_digit = [&](size_t at) {
+    return at < text.size() && text[at] >= '0' && text[at] <= '9';
+  };
+  std::string result;
+  for (size_t at = 0; at < text.size(); ++at) {
+    if (text[at] != '_' || !is_digit(at - 1) || !is_digit(at + 1)) result += text[at];
+  }
+  return result;
+}
+
 template <class Number>
-std::optional<Number> read_whole(std::string_view text) {
+std::optional<Number> read_whole(std::string_view written) {
+  const std::string digits = without_grouping(written);
+  std::string_view text = digits;
   if (text.starts_with('+') && !text.starts_with("+-")) text.remove_prefix(1);
   Number number{};
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
@@ -99,7 +113,7 @@ Value parse_value(const Option& option, std::string_view text, const fs::path& f
       return checked(option, text, read_duration(text),
                      "a duration; write seconds, or as in 90m, 1h30m or 1:30:00");
     case OptionType::kBool:
-      if (text == "true" || text == "false") return text == "true";
+      if (const auto flag = read_bool(text)) return *flag;
       throw UsageError(shown(option, text) + " is neither true nor false");
     case OptionType::kAddress:
       if (is_remote(text)) {
@@ -118,6 +132,13 @@ Value parse_value(const Option& option, std::string_view text, const fs::path& f
       break;
   }
   return std::string(text);
+}
+
+std::optional<bool> read_bool(std::string_view text) {
+  const std::string word = lower(text);
+  if (contains({"true", "yes", "on", "1"}, word)) return true;
+  if (contains({"false", "no", "off", "0"}, word)) return false;
+  return std::nullopt;
 }
 
 std::string to_text(const Value& value) {

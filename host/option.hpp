@@ -59,6 +59,9 @@ struct Option {
 Value parse_value(const Option& option, std::string_view text,
                   const std::filesystem::path& folder = {});
 
+// true, yes, on or 1, or their opposites, in any case.
+std::optional<bool> read_bool(std::string_view text);
+
 // Text that parse_value reads back exactly; empty if unset.
 std::string to_text(const Value& value);
 

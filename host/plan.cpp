@@ -3,6 +3,8 @@
 #include <iomanip>
 #include <sstream>
 
+#include "host/config/site.hpp"
+#include "host/config/site_record.hpp"
 #include "host/error.hpp"
 #include "host/run_directory.hpp"
 
@@ -43,12 +45,43 @@ void undo_transient_keys(const Layer& file, const Plan& plan, Names& words) {
   }
 }
 
-}  // namespace
+// The highest layer's word counts.
+std::map<std::string, std::string> origins_of_plugins(const Layers& layers,
+                                                      const Registry& registry) {
+  std::map<std::string, std::string> origins;
+  for (const Layer& layer : layers) {
+    for (const std::string& given : layer.plugins) {
+      const PluginRef file = registry.find(layer.reference(given));
+      if (file) origins[file->manifest.name] = layer.place("plugin");
+    }
+  }
+  return origins;
+}
 
-Plan make_plan(const Request& request, const Machine& machine,
-               const std::optional<Placement>& placement) {
+std::string describe_origins(const Plan& plan) {
+  std::ostringstream out;
+  const auto row = [&](const std::string& key, const std::string& value,
+                       const std::string& origin) {
+    out << std::left << std::setw(23) << key << ' ' << std::setw(23) << value << ' ' << origin
+        << '\n';
+  };
+  for (const Choice& choice : plan.plugins) {
+    const auto origin = plan.plugin_origins.find(choice.manifest().name);
+    if (origin != plan.plugin_origins.end()) row("plugin", origin->first, origin->second);
+  }
+  for (const auto& [name, setting] : plan.settings.all()) {
+    if (setting.origin.empty()) continue;
+    const std::string value = is_set(setting.value) ? shell_quote(setting.text) : "none";
+    row(name, setting.option.secret ? "(secret)" : value, setting.origin);
+  }
+  return out.str() + "Every other setting has its default; --print-config lists them.\n";
+}
+
+Plan plan_with_site(const Request& request, const Layer& site, const Machine& machine,
+                    const std::optional<Placement>& placement) {
   const Registry& registry = request.registry;
   Layers layers = request.layers;
+  layers[Layers::kSiteDefaults] = site;
   Selection selection(layers, registry, machine);
   // The scheduler may yet report several processes, which would bring ddp in.
   if (!placement && selection.find(Kind::kStrategy) == nullptr &&
@@ -58,6 +91,7 @@ Plan make_plan(const Request& request, const Machine& machine,
   const Topology topology =
       arrange_ranks(selection, layers, registry, machine, placement.value_or(Placement{}));
 
+  auto plugin_origins = origins_of_plugins(layers, registry);
   Settings settings(std::move(layers), selection, registry, request.plugin_dirs);
   settings.set("devices", int64_t{topology.local_size()});
   if (!is_set(settings["threads"])) {
@@ -76,7 +110,38 @@ Plan make_plan(const Request& request, const Machine& machine,
           .plugins = selection.all(),
           .settings = std::move(settings),
           .topology = topology,
-          .warnings = std::move(warnings)};
+          .warnings = std::move(warnings),
+          .site_record = site_record_of(site, registry),
+          .plugin_origins = std::move(plugin_origins)};
+}
+
+// Nothing for a directory that a timestamp will name, which is new. The site's defaults have no
+// part in a default directory's name, so either set of them leads to it.
+std::optional<std::filesystem::path> known_run_directory(
+    const Request& request, const Layer& site, const Machine& machine,
+    const std::optional<Placement>& placement) {
+  const Value named =
+      request.layers.value("", *request.registry.core()->manifest.find_option("run-dir"));
+  if (is_set(named)) return to_text(named);
+  if (!placement || placement->job_id.empty()) return std::nullopt;
+  return intended_run_directory(plan_with_site(request, site, machine, placement));
+}
+
+}  // namespace
+
+Plan make_plan(const Request& request, const Machine& machine,
+               const std::optional<Placement>& placement) {
+  const Registry& registry = request.registry;
+  Names warnings;
+  Layer site = checked_site_defaults(request.layers[Layers::kSiteDefaults], registry, warnings);
+  if (request.line.command.empty() || request.line.command == "fit") {
+    if (const auto directory = known_run_directory(request, site, machine, placement)) {
+      site = recall_site_defaults(site, registry, *directory, warnings).value_or(site);
+    }
+  }
+  Plan plan = plan_with_site(request, site, machine, placement);
+  plan.warnings.insert(plan.warnings.begin(), warnings.begin(), warnings.end());
+  return plan;
 }
 
 std::string describe_plan(const Plan& plan) {
@@ -97,7 +162,7 @@ std::string describe_plan(const Plan& plan) {
   if (std::ranges::any_of(plan.plugins, offers_discovery)) {
     out << "The scheduler was not asked; it may change the ranks, strategy and run directory.\n";
   }
-  return out.str();
+  return out.str() + "\n" + describe_origins(plan);
 }
 
 std::string resume_command(const std::string& program, const Request& request, const Plan& plan) {

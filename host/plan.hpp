@@ -1,6 +1,7 @@
 // A run that has passed every check that needs no plugin code.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -18,6 +19,8 @@ struct Plan {
   Settings settings;            // run-dir is unset unless the user chose it
   Topology topology;
   Names warnings;
+  std::string site_record;                            // for a run directory that is new
+  std::map<std::string, std::string> plugin_origins;  // of those that a layer names, by name
 
   const Manifest& model() const { return plugins.at(1).manifest(); }
 };

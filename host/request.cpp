@@ -1,22 +1,36 @@
 #include "host/request.hpp"
 
+#include <cstdlib>
+
+#include "host/config/site.hpp"
 #include "host/config_file.hpp"
 #include "host/error.hpp"
+#include "host/log.hpp"
 
 namespace dshost::host {
 namespace {
 
 Names collect_plugin_dirs(const Layers& layers) {
   Names folders;
-  for (size_t level = layers.size(); level-- > 0;) {
-    for (const std::string& given : layers[level].plugin_dirs) {
-      if (given.empty())
-        throw UsageError(layers[level].label("plugin-dir") + ": the path is empty");
-      std::string folder = absolute_path(given, layers[level].folder);
+  for (size_t level = layers.size(); --level > Layers::kSiteDefaults;) {
+    for (std::string& folder : layers[level].plugin_folders()) {
       if (!contains(folders, folder)) folders.push_back(std::move(folder));
     }
   }
   return folders;
+}
+
+Layer site_defaults_of(const Installation& installation) {
+  return read_site_defaults(installation.site_defaults, std::getenv(kSiteVariable));
+}
+
+// The site's folders extend the installation: they come after all of the user's.
+Registry scan(const Names& plugin_dirs, const Layer& site, const Installation& installation,
+              const char* plugin_path) {
+  auto folders = search_path(plugin_dirs, plugin_path, installation);
+  folders.insert(std::ranges::find(folders, installation.plugins), site.plugin_dirs.begin(),
+                 site.plugin_dirs.end());
+  return Registry::scan(installation.core, folders);
 }
 
 bool is_switch(const std::string& name, const Registry& registry) {
@@ -40,7 +54,7 @@ void reclaim_model(CommandLine& line, const Registry& registry, bool configured)
   for (auto flag = line.flags.rbegin(); flag != line.flags.rend(); ++flag) {
     if (!flag->is_setting || !flag->took_next_word) continue;
     const std::string word = *flag->value;
-    if (word == "true" || word == "false") continue;
+    if (read_bool(word)) continue;
     if (is_switch(flag->name, registry) || (!configured && is_model(word, registry))) {
       line.operands.push_back(word);
       *flag = {.name = flag->name, .is_setting = true};
@@ -73,17 +87,27 @@ Request read_request(CommandLine line, const Installation& installation, const c
   for (const std::string& file : line.values("config")) files.push_back(read_config(file));
   const bool configured =
       std::ranges::any_of(files, [](const Layer& file) { return file.model.has_value(); });
-  Layers layers(std::move(files), line.layer());
+  Layers layers(std::move(files), line.layer(), site_defaults_of(installation));
 
   Names plugin_dirs = collect_plugin_dirs(layers);
-  Registry registry =
-      Registry::scan(installation.core, search_path(plugin_dirs, plugin_path, installation));
+  Registry registry = scan(plugin_dirs, layers[Layers::kSiteDefaults], installation, plugin_path);
   if (line.operands.empty()) {
     reclaim_model(line, registry, configured);
     layers[layers.top()] = line.layer();
   }
   check_operands(line, registry);
   return {std::move(line), std::move(layers), std::move(plugin_dirs), std::move(registry)};
+}
+
+Registry plugins_in_reach(const Names& plugin_dirs, const Installation& installation,
+                          const char* plugin_path) {
+  Layer site;
+  try {
+    site = site_defaults_of(installation);
+  } catch (const UsageError& error) {
+    report(DSH_LOG_WARNING, error.what());
+  }
+  return scan(plugin_dirs, site, installation, plugin_path);
 }
 
 }  // namespace dshost::host

@@ -12,11 +12,15 @@ namespace dshost::host {
 struct Request {
   CommandLine line;
   Layers layers;
-  Names plugin_dirs;  // absolute, in search order
+  Names plugin_dirs;  // the user's: absolute, in search order
   Registry registry;
 };
 
 // `plugin_path` is DSHOST_PLUGIN_PATH, and may be null.
 Request read_request(CommandLine line, const Installation& installation, const char* plugin_path);
+
+// For commands that start no run. Broken site defaults cost them only a warning.
+Registry plugins_in_reach(const Names& plugin_dirs, const Installation& installation,
+                          const char* plugin_path);
 
 }  // namespace dshost::host

@@ -10,6 +10,7 @@
 #include <sstream>
 
 #include "core/job.hpp"
+#include "host/config/site_record.hpp"
 #include "host/error.hpp"
 #include "host/log.hpp"
 
@@ -82,6 +83,7 @@ RunDirectory::RunDirectory(const Plan& plan) : path_(intended_run_directory(plan
     fs::create_directories(output_);
     if (::access(output_.c_str(), W_OK) != 0) refuse_unwritable(output_, errno_text());
     if (placement.process == 0) lock();
+    if (placement.process == 0 && plan.command == "fit") keep_site_record(plan.site_record, path_);
     // Other processes may get here first, or not share process 0's file system.
     fs::create_directory(logs());
   } catch (const fs::filesystem_error& error) {
@@ -132,7 +134,8 @@ void RunDirectory::discard_if_unused() {
   if (!is_fresh_default_) return;
   std::error_code ignored;
   for (const auto& entry : fs::directory_iterator(path_, ignored)) {
-    if (!contains({kLockFile, kLogFolder}, entry.path().filename().string())) return;
+    if (!contains({kLockFile, kLogFolder, kSiteRecordFile}, entry.path().filename().string()))
+      return;
   }
   lock_.close();  // NFS cannot remove a folder with an open file in it
   fs::remove_all(path_, ignored);

@@ -114,7 +114,7 @@ void Selection::read_exclusions(const Layers& layers, const Registry& registry) 
 }
 
 void Selection::add_named(Layers& layers, const Registry& registry) {
-  for (size_t level = 0; level < layers.size(); ++level) {
+  for (size_t level = Layers::kModelDefaults; level < layers.size(); ++level) {
     Layer& layer = layers[level];
     for (const std::string& given : layer.plugins) {
       if (is_excluded(name_for(registry, layer.reference(given)), level)) continue;
@@ -162,13 +162,14 @@ void Selection::add_defaults(Layers& layers, const Registry& registry) {
   if (!data.empty() && find(Kind::kData) == nullptr && is_wanted(data)) {
     add_to_list(choose_from(layers, Layers::kModelDefaults, registry, data, Kind::kData));
   }
-  Names names{"progress", "logger"};
+  Names names = layers[Layers::kSiteDefaults].plugins;
+  names.insert(names.end(), {"progress", "logger"});
   for (const PluginRef& file : registry.files()) {
     const char* variable = std::getenv(file->manifest.default_if_env.c_str());
     if (variable != nullptr && *variable != '\0') names.push_back(file->manifest.name);
   }
   for (const std::string& name : names) {
-    if (!is_wanted(name)) continue;
+    if (!is_wanted(name_for(registry, name))) continue;
     const PluginRef file = registry.find(name);
     if (!file) {
       warnings_.push_back("the default plugin " + quote(name) + " is not installed");

@@ -18,8 +18,7 @@ void add_implied(Layers& layers, const Choice& choice) {
 
 bool is_given_by_user(const Layers& layers, const std::string& key) {
   const auto found = layers.find("", key);
-  return found && found->level > Layers::kModelDefaults && found->assignment->form != Form::kNull &&
-         found->assignment->text != "none";
+  return found && found->level > Layers::kModelDefaults && !found->assignment->is_none();
 }
 
 // Someone who asks for 10000 steps does not expect the model's 5 epochs to end the run first.
@@ -35,6 +34,13 @@ bool is_optional_default(const std::string& key) {
          !key.starts_with("data.");
 }
 
+// `ckpt:` with every line under it commented out.
+bool is_empty_section(const Assignment& given, const Names& accepted) {
+  const std::string prefix = canonical(given.key) + ".";
+  return given.form == Form::kNull &&
+         std::ranges::any_of(accepted, [&](const auto& key) { return key.starts_with(prefix); });
+}
+
 // How to bring in a plugin that has this option, or nothing if none has.
 std::string advise_loading(const std::string& key, const Selection& selection,
                            const Registry& registry) {
@@ -45,7 +51,7 @@ std::string advise_loading(const std::string& key, const Selection& selection,
     const Manifest& manifest = file->manifest;
     const std::string prefix = canonical(manifest.scope()) + ".";
     if (manifest.kind == Kind::kModel || contains(loaded, manifest.name) ||
-        !canonical(key).starts_with(prefix)) {
+        !(canonical(key) + ".").starts_with(prefix)) {
       continue;
     }
     if (!file->problem.empty()) return ", and " + file->problem;
@@ -83,7 +89,7 @@ Settings::Settings(Layers layers, const Selection& selection, const Registry& re
   // It is a word or a path, so its type is string.
   if (const auto resume = layers.find("", "resume");
       resume && !contains({"auto", "never", "best", "last", ""}, text("resume"))) {
-    set("resume", absolute_path(text("resume"), layers[resume->level].folder).string());
+    set("resume", layers[resume->level].path("resume", text("resume")));
   }
   record_plugins(selection, plugin_dirs);
 }
@@ -95,6 +101,9 @@ void Settings::declare(const Layers& layers, const std::string& scope, const Opt
                      ", which dshost has already; its author must rename it");
   }
   set(name, layers.value(scope, option));
+  if (const auto given = layers.find(scope, option.name)) {
+    settings_.at(name).origin = layers[given->level].place(given->assignment->key);
+  }
   accepted_keys_.push_back(name);
   accepted_keys_.push_back(general_key(scope, option.name));
 }
@@ -121,11 +130,13 @@ void Settings::refuse_unknown_keys(const Layers& layers, const Selection& select
                                    const Registry& registry) const {
   Names accepted;
   for (const std::string& key : accepted_keys_) accepted.push_back(canonical(key));
-  for (size_t level = 0; level < layers.size(); ++level) {
+  // The site's keys have been checked against all that is installed.
+  for (size_t level = Layers::kModelDefaults; level < layers.size(); ++level) {
     const Layer& layer = layers[level];
     for (const Assignment& given : layer.assignments) {
       const std::string& key = given.key;
       if (contains(accepted, canonical(key)) || selection.is_retired(key, level) ||
+          is_empty_section(given, accepted) ||
           (layer.source == Source::kModel && is_optional_default(key))) {
         continue;
       }
@@ -139,7 +150,7 @@ void Settings::refuse_unknown_keys(const Layers& layers, const Selection& select
                          is_flag ? "--" : "");
       }
       throw UsageError((is_flag ? "the option " + quote("--" + key)
-                                : layer.origin + ": the option " + quote(key)) +
+                                : layer.place(key) + ": the option " + quote(key)) +
                        " is unknown" + advice);
     }
   }

@@ -12,7 +12,8 @@ namespace dshost::host {
 struct Setting {
   Option option;
   Value value;
-  std::string text;  // of the value
+  std::string text;    // of the value
+  std::string origin;  // where it was given; empty for the option's own default
 };
 
 class Settings {

@@ -1,7 +1,9 @@
 #include "host/text.hpp"
 
+#include <array>
 #include <cctype>
 #include <numeric>
+#include <utility>
 
 namespace dshost::host {
 namespace {
@@ -31,9 +33,19 @@ size_t edit_distance(std::string_view a, std::string_view b) {
 }
 
 std::string folded(std::string_view text) {
-  std::string result = canonical(text.substr(0, kLongestQuote));
-  for (char& c : result) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  return result;
+  return lower(canonical(text.substr(0, kLongestQuote)));
+}
+
+// They come with text that was copied from a web page, and would make a message a riddle.
+std::string with_visible_spaces(std::string text) {
+  constexpr std::array<std::pair<std::string_view, std::string_view>, 4> kSpaces{
+      {{"\u00a0", "\\u00a0"}, {"\u200b", "\\u200b"}, {"\u202f", "\\u202f"}, {"\ufeff", "\\ufeff"}}};
+  for (const auto& [space, name] : kSpaces) {
+    for (size_t at = text.find(space); at != std::string::npos; at = text.find(space, at)) {
+      text.replace(at, space.size(), name);
+    }
+  }
+  return text;
 }
 
 // An abbreviation, or a name without its scope or under the wrong one: lr, model.lr for optim.lr.
@@ -56,7 +68,7 @@ std::string quote(std::string_view text) {
       result += c;
     }
   }
-  return result + (text.size() > kLongestQuote ? "...'" : "'");
+  return with_visible_spaces(std::move(result)) + (text.size() > kLongestQuote ? "...'" : "'");
 }
 
 std::string shell_quote(std::string_view word) {
@@ -87,6 +99,21 @@ std::string with_article(std::string_view noun) {
 
 std::string count_of(int count, std::string_view noun) {
   return std::to_string(count).append(" ").append(noun).append(count == 1 ? "" : "s");
+}
+
+std::string lower(std::string_view text) {
+  std::string result(text);
+  for (char& c : result) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  return result;
+}
+
+std::vector<std::string_view> split_lines(std::string_view text) {
+  std::vector<std::string_view> lines;
+  while (!text.empty()) {
+    lines.push_back(text.substr(0, text.find('\n')));
+    text.remove_prefix(std::min(lines.back().size() + 1, text.size()));
+  }
+  return lines;
 }
 
 std::string canonical(std::string_view key) {

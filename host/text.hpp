@@ -14,7 +14,7 @@ inline bool contains(const Names& names, std::string_view name) {
   return std::ranges::find(names, name) != names.end();
 }
 
-// In single quotes, cut short if long, with control characters escaped.
+// In single quotes, cut short if long, with control characters and invisible spaces escaped.
 std::string quote(std::string_view text);
 
 // As one word of a POSIX shell.
@@ -30,6 +30,12 @@ std::string with_article(std::string_view noun);
 
 // "1 rank", "2 ranks".
 std::string count_of(int count, std::string_view noun);
+
+// Of ASCII letters.
+std::string lower(std::string_view text);
+
+// Without their ends.
+std::vector<std::string_view> split_lines(std::string_view text);
 
 // The spelling under which keys are compared: max_steps is max-steps.
 std::string canonical(std::string_view key);

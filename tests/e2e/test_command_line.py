@@ -93,7 +93,7 @@ def test_a_configs_error_gives_file_key_and_cause(tmp_path):
     config = tmp_path / "config.json"
     config.write_text('{"optim": {"lr": -1}}')
     result = dshost("--config", config, "toy", status=2)
-    assert f"{config}: optim.lr: '-1' is too small" in result.stderr
+    assert f"{config}:1: optim.lr: '-1' is too small" in result.stderr
 
 
 def test_a_runs_config_repeats_it(tmp_path):

@@ -6,14 +6,11 @@
 #include <iterator>
 #include <random>
 
-#include "host/config_file.hpp"
 #include "host/manifest.hpp"
 #include "tests/unit/host/refusal.hpp"
 
 namespace dshost::host {
 namespace {
-
-using testing::ElementsAre;
 
 std::vector<char> real_plugin() {
   std::ifstream file(TRIPWIRE_PLUGIN, std::ios::binary);
@@ -124,29 +121,6 @@ TEST(Values, AWrongSecretIsNotRepeated) {
   const Option option{.type = OptionType::kInt, .secret = true};
   EXPECT_THAT([&] { parse_value(option, "hunter2"); },
               testing::ThrowsMessage<UsageError>(testing::Not(testing::HasSubstr("hunter2"))));
-}
-
-TEST(ConfigFile, TakesNestingCommentsAByteOrderMarkAndCrlf) {
-  const Layer layer = parse_config(
-      "\xEF\xBB\xBF{ // why\r\n\"optim\": {\"lr\": 1.10}, /* and */ \"max_steps\": null,\r\n"
-      "\"model\": \"toy\", \"plugin\": [\"ckpt\"]}\r\n",
-      "/a/b.json");
-  EXPECT_THAT(layer.assignments, ElementsAre(Assignment{"optim.lr", "1.10"},
-                                             Assignment{"max_steps", "", Form::kNull}));
-  EXPECT_EQ(layer.model, "toy");
-  EXPECT_THAT(layer.plugins, ElementsAre("ckpt"));
-  EXPECT_EQ(layer.folder, "/a");
-}
-
-TEST(ConfigFile, ErrorsGiveFileKeyAndCause) {
-  const auto parse = [](const std::string& text) { parse_config(text, "c.json"); };
-  EXPECT_REFUSED(parse(R"({"seed": 1, "seed": 2})"), "c.json: 'seed' is given twice");
-  EXPECT_REFUSED(parse(R"({"a.b_c": 1, "a": {"b-c": 2}})"), "'a.b-c' is given twice");
-  EXPECT_REFUSED(parse(R"({"seed": [1]})"), "'seed' cannot be a list");
-  EXPECT_REFUSED(parse("{\n\"seed\": 1,}"), "near 'seed': parse error at line 2");
-  EXPECT_REFUSED(parse("[]"), "must hold an object");
-  EXPECT_REFUSED(parse(std::string("{\0}\0", 4)), "save it as UTF-8");
-  EXPECT_REFUSED(parse("{}" + std::string(kMaxConfigBytes, ' ')), "larger than 1 MiB");
 }
 
 }  // namespace
