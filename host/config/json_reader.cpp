@@ -86,6 +86,9 @@ class JsonReader final : public json::json_sax_t {
       return "; remove the comma before it";
     }
     if (!cause.starts_with("invalid literal") || position_ == text_.size()) return "";
+    if (text_.substr(position_).starts_with("NaN") || text_.substr(position_).starts_with("Inf")) {
+      return "; a number must be finite";
+    }
     if (token.ends_with('#')) return "; a comment begins with //";
     return "; write text in double quotes, and true, false and null in small letters, or name the "
            "file .yaml";

@@ -21,8 +21,9 @@ bool is_there(const fs::path& path) {
 
 // Until it has saved something, a run starts afresh each time, and may have a mended site file.
 bool has_begun(const fs::path& run_directory) {
+  const fs::path checkpoints = run_directory / "checkpoints";
   return is_there(run_directory / "model.safetensors") ||
- !store::find_steps(run_directory / "checkpoints").empty();
+         (is_there(checkpoints) && !store::find_steps(checkpoints).empty());
 }
 
 bool names_a_place(const Assignment& given, const Registry& registry) {

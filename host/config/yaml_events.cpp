@@ -55,7 +55,8 @@ void YamlEvents::fail() const {
   const size_t index =
       std::min((is_late ? parser_.context_mark : parser_.problem_mark).line, lines.size() - 1);
   builder_.move_to(first_line_ + index);
-  builder_.fail("not valid YAML: " + problem + context + "; " + advice(text_, lines[index], context));
+  builder_.fail("not valid YAML: " + problem + context + "; " +
+                advice(text_, lines[index], context));
 }
 
 }  // namespace dshost::host

@@ -115,7 +115,11 @@ def test_an_empty_section_is_harmless_for_a_plugin_of_the_run(tmp_path):
     [
         ("c.yaml", "seed: 1\noptim:\n  lr: 0,5", ":3: optim.lr: '0,5' has a comma"),
         ("c.yaml", "\nbatch_size: 0", ":2: batch_size: '0' is too small; the least is 1"),
-        ("c.yaml", "\nmax_step: 1", ":2: the option 'max_step' is unknown; did you mean max-steps?"),
+        (
+            "c.yaml",
+            "\nmax_step: 1",
+            ":2: the option 'max_step' is unknown; did you mean max-steps?",
+        ),
         ("c.yaml", "\nplugin: [ckp]", ":2: unknown plugin 'ckp'; did you mean ckpt?"),
         ("c.yaml", "\noptim.name: adamww", ":2: unknown optimizer 'adamww'"),
         ("c.yaml", "\nplugin-dir: $X", ":2: plugin-dir: '$X' is not expanded"),

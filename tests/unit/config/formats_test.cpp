@@ -81,6 +81,7 @@ TEST(Json, ErrorsGiveLineKeyAndFix) {
   EXPECT_REFUSED(json(R"({"lr": 0,5})"), "takes a decimal point");
   EXPECT_REFUSED(json(R"({"on": True})"), "in small letters");
   EXPECT_REFUSED(json("{\n# why\n}"), "a comment begins with //");
+  EXPECT_REFUSED(json(R"({"lr": NaN})"), "must be finite");
   EXPECT_REFUSED(json(R"({"lr": 1e999})"), "near 'lr': number overflow");
   EXPECT_REFUSED(json(R"({"seed": [1]})"), "'seed' cannot be a list");
   EXPECT_REFUSED(json(R"({"a": "\u0000"})"), "'a' holds a zero byte");
