@@ -11,11 +11,16 @@ function(dshost_add_unit_test name)
   # Tests run for milliseconds, and optimising them doubles their compile time.
   target_compile_options(${name} PRIVATE -O0)
   target_link_libraries(${name} PRIVATE dshost_internal GTest::gmock_main ${test_LIBRARIES})
-  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 120)
+  get_filename_component(folder ${CMAKE_CURRENT_SOURCE_DIR} NAME)
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
+    PROPERTIES TIMEOUT 120 LABELS unit.${folder})
 endfunction()
 
 dshost_add_folders(unit/*)
 dshost_add_folders(plugins/*)
+if(CMAKE_BUILD_TYPE STREQUAL "Sanitized")
+  add_subdirectory(sanitizers)
+endif()
 
 set(DSHOST_TEST_PYTHON "" CACHE FILEPATH "A Python with packaging/python-test.txt, for end-to-end tests")
 if(DSHOST_TEST_PYTHON)
@@ -26,6 +31,7 @@ if(DSHOST_TEST_PYTHON)
       WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
     set_tests_properties(e2e.${name} PROPERTIES
       ENVIRONMENT DSHOST_BUILD=${PROJECT_BINARY_DIR}
+      LABELS e2e.${name}
       TIMEOUT 3600)
   endforeach()
 else()

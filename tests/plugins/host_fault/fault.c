@@ -57,7 +57,10 @@ static dsh_error* misbehave(const dsh_host* host, int64_t step) {
   if (strcmp(how, "fail") == 0) return host->make_error(DSH_ERROR_FAILURE, "the kettle is empty");
   if (strcmp(how, "refuse") == 0) return host->make_error(DSH_ERROR_USAGE, "bring a kettle");
   if (strcmp(how, "abort") == 0) abort();
-  if (strcmp(how, "segfault") == 0) raise(SIGSEGV);
+  if (strcmp(how, "segfault") == 0) {
+    signal(SIGSEGV, SIG_DFL); /* a sanitizer would report it as a real one */
+    raise(SIGSEGV);
+  }
   if (strcmp(how, "kill") == 0) raise(SIGKILL);
   if (strcmp(how, "exit") == 0) exit(0);
   if (strcmp(how, "dawdle") == 0) sleep((unsigned)option(host, "seconds").integer);
