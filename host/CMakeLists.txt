@@ -25,7 +25,7 @@ target_link_libraries(dshost_host
   PRIVATE dshost_store Boost::program_options ${XXHASH_LIBRARY} ${ZIP_LIBRARY} ${CMAKE_DL_LIBS})
 
 add_executable(dshost main.cpp)
-target_link_libraries(dshost PRIVATE dshost_host LibTorch::runtime)
+target_link_libraries(dshost PRIVATE dshost_host)
 
 # Each adds its sources to dshost_host.
 dshost_add_folders(*)

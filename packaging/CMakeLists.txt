@@ -25,11 +25,16 @@ foreach(program IN LISTS programs)
   # An RPATH, unlike a RUNPATH, also serves all that the program loads.
   set_property(TARGET ${program} APPEND PROPERTY INSTALL_RPATH $ORIGIN/../lib/dshost/carried)
   target_link_options(${program} PRIVATE LINKER:--disable-new-dtags)
-  # For what it links from outside the system's folders, such as conda's C++ runtime.
-  set_property(TARGET ${program} PROPERTY INSTALL_RPATH_USE_LINK_PATH ON)
 endforeach()
 
 set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME runtime)
+# Links, since a search path into conda's prefix would also bring its OpenSSL, zlib and the rest.
+foreach(library IN LISTS LibTorch_RUNTIME_LIBRARIES)
+  cmake_path(GET library FILENAME name)
+  file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/lib/dshost/carried)
+  file(CREATE_LINK ${library} ${PROJECT_BINARY_DIR}/lib/dshost/carried/${name} SYMBOLIC)
+  install(FILES ${PROJECT_BINARY_DIR}/lib/dshost/carried/${name} DESTINATION lib/dshost/carried)
+endforeach()
 install(TARGETS ${programs} DESTINATION bin)
 install(TARGETS dshost_core DESTINATION lib)
 foreach(plugin IN LISTS plugins)

@@ -6,7 +6,9 @@
 #
 #   LibTorch::cpu    libtorch_cpu and libc10
 #   LibTorch::cuda   libtorch_cuda and libc10_cuda, if this LibTorch has them
-#   LibTorch::runtime  what a program must link if it is to load LibTorch later; often nothing
+#
+# LibTorch_RUNTIME_LIBRARIES names the compiler's libraries that it brings. conda's needs a newer
+# libstdc++ than the system may have, and a process has only one.
 
 find_path(LibTorch_INCLUDE_DIR torch/headeronly/version.h)
 find_library(LibTorch_CPU_LIBRARY torch_cpu)
@@ -28,18 +30,15 @@ find_package_handle_standard_args(LibTorch
 if(LibTorch_FOUND AND NOT TARGET LibTorch::cpu)
   get_filename_component(LibTorch_LIBRARY_DIR ${LibTorch_CPU_LIBRARY} DIRECTORY)
 
-  # conda's LibTorch needs the newer C++ library that lies beside it, and a process has only one.
-  add_library(LibTorch::runtime INTERFACE IMPORTED GLOBAL)
-  if(EXISTS ${LibTorch_LIBRARY_DIR}/libstdc++.so.6)
-    target_link_libraries(LibTorch::runtime INTERFACE ${LibTorch_LIBRARY_DIR}/libstdc++.so.6)
-  endif()
+  file(GLOB LibTorch_RUNTIME_LIBRARIES
+    ${LibTorch_LIBRARY_DIR}/libstdc++.so.6 ${LibTorch_LIBRARY_DIR}/libgcc_s.so.1)
 
   add_library(LibTorch::cpu INTERFACE IMPORTED GLOBAL)
   target_include_directories(LibTorch::cpu INTERFACE
     ${LibTorch_INCLUDE_DIR} ${LibTorch_INCLUDE_DIR}/torch/csrc/api/include)
   target_compile_definitions(LibTorch::cpu INTERFACE USE_DISTRIBUTED)
   target_link_libraries(LibTorch::cpu INTERFACE
-    ${LibTorch_CPU_LIBRARY} ${LibTorch_C10_LIBRARY} LibTorch::runtime)
+    ${LibTorch_CPU_LIBRARY} ${LibTorch_C10_LIBRARY} ${LibTorch_RUNTIME_LIBRARIES})
 
   if(EXISTS ${LibTorch_LIBRARY_DIR}/libtorch_cuda.so)
     add_library(LibTorch::cuda INTERFACE IMPORTED GLOBAL)

@@ -138,8 +138,8 @@ def test_a_loaded_libtorch_that_differs_from_the_stamps(tmp_path, monkeypatch):
         (tmp_path / library.relative_to(BUILD)).write_bytes(restamped)
     model = tmp_path / "toy.so"
     model.write_bytes(with_header((TEST_PLUGINS / "toy.so").read_bytes(), 4, bytes([2, 1, 3])))
-    for folder in ["bin", "etc"]:
-        shutil.copytree(BUILD / folder, tmp_path / folder, symlinks=True)
+    for folder in [BUILD / "bin", BUILD / "etc", *PLUGINS.glob("carried")]:
+        shutil.copytree(folder, tmp_path / folder.relative_to(BUILD), symlinks=True)
     monkeypatch.setattr("harness.DSHOST", tmp_path / "bin/dshost")
     result = dshost(model, status=2, cwd=tmp_path)
     assert f"built with LibTorch 2.1.3, but the LibTorch in {tmp_path}/etc/" in result.stderr
