@@ -21,9 +21,8 @@ namespace {
 const char* plugin_path() { return std::getenv("DSHOST_PLUGIN_PATH"); }
 
 Registry scan_plugins(const CommandLine& line) {
-  const Installation installation = Installation::of_this_program();
-  return Registry::scan(installation.core,
-                        search_path(line.values("plugin-dir"), plugin_path(), installation));
+  return plugins_in_reach(line.values("plugin-dir"), Installation::of_this_program(),
+                          plugin_path());
 }
 
 void refuse_other_flags(const CommandLine& line) {

@@ -63,7 +63,7 @@ std::string check_manifest(Trials& trials) {
                  "choose another name");
   }
   if (const auto fault = fault_of_defaults(trials)) {
-    throw Failed(*fault, "mend its \"defaults\" or \"data\"");
+    throw Failed(*fault, R"(mend its "defaults" or "data")");
   }
   refuse_unknown_defaults(manifest, trials.setup().known_options);
   Names unexplained;

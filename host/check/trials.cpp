@@ -21,7 +21,7 @@ std::string last_words(const std::string& errors) {
 
 std::string account_of(int status, const std::string& errors) {
   constexpr int kSignalBase = 128;
-  const std::string words = last_words(errors);
+  std::string words = last_words(errors);
   if ((status == kExitFailed || status == kExitUsage) && !words.empty()) return words;
   return (status > kSignalBase ? "it crashed with " + describe_signal(status - kSignalBase)
                                : "it exited with status " + std::to_string(status)) +

@@ -32,6 +32,34 @@ CommandLine as_a_run(CommandLine line) {
   return line;
 }
 
+// The plugins that a run would load. Unlike a Selection, it needs no model and refuses nothing.
+struct Cast {
+  std::set<std::string> callbacks;
+  std::map<Kind, std::string> others{{Kind::kStrategy, "ddp"}};
+
+  void assign(const std::vector<Assignment>& assignments) {
+    for (const Assignment& each : assignments) {
+      if (each.key == "optim.name") others[Kind::kOptimizer] = each.text;
+      if (each.key == "sched.name") others[Kind::kSchedule] = each.text;
+      if (each.key == "accelerator") others[Kind::kAccelerator] = each.text;
+    }
+  }
+
+  void apply(const Layer& layer, const Registry& registry) {
+    assign(layer.assignments);
+    for (const std::string& given : layer.plugins) {
+      const std::string reference = layer.reference(given);
+      const PluginRef file = registry.find(reference);
+      if (file && file->manifest.kind != Kind::kCallback) {
+        others[file->manifest.kind] = reference;
+      } else {
+        callbacks.insert(reference);
+      }
+    }
+    for (const std::string& given : layer.excluded) callbacks.erase(layer.reference(given));
+  }
+};
+
 // The words before the one being typed.
 class Line {
  public:
@@ -93,39 +121,23 @@ class Line {
 
   void gather_options() {
     add_options(registry().core());
-    std::map<Kind, std::string> chosen{{Kind::kAccelerator, "auto"}, {Kind::kStrategy, "ddp"}};
-    const auto choose = [&](const std::vector<Assignment>& assignments) {
-      for (const Assignment& each : assignments) {
-        if (each.key == "optim.name") chosen[Kind::kOptimizer] = each.text;
-        if (each.key == "sched.name") chosen[Kind::kSchedule] = each.text;
-        if (each.key == "accelerator") chosen[Kind::kAccelerator] = each.text;
-      }
-    };
+    Cast cast{.callbacks = default_plugins()};
     for (const Option& option : registry().core()->manifest.options) {
-      choose({{option.name, to_text(option.fallback)}});
+      cast.assign({{option.name, to_text(option.fallback)}});
     }
-    for (const PluginRef& model : models()) {
-      add_options(model);
-      chosen[Kind::kData] = model->manifest.data;
+    for (const PluginRef& model : models()) add_options(model);
+    if (const PluginRef model = named_model()) {
+      cast.others[Kind::kData] = model->manifest.data;
+      cast.assign(model->manifest.defaults);
     }
-    if (const PluginRef model = named_model()) choose(model->manifest.defaults);
+    for (const Layer& layer : request_.layers) cast.apply(layer, registry());
 
-    std::set<std::string> callbacks = default_plugins();
-    for (const Layer& layer : request_.layers) {
-      choose(layer.assignments);
-      for (const std::string& given : layer.plugins) {
-        const PluginRef file = registry().find(layer.reference(given));
-        if (!file) continue;
-        if (file->manifest.kind == Kind::kCallback) callbacks.insert(layer.reference(given));
-        if (file->manifest.kind != Kind::kCallback)
-          chosen[file->manifest.kind] = layer.reference(given);
-      }
-      for (const std::string& given : layer.excluded) callbacks.erase(layer.reference(given));
-    }
     // To learn which one `auto` means would wake the GPU's driver.
-    if (chosen[Kind::kAccelerator] == "auto") callbacks.insert({"cpu", "cuda"});
-    for (const auto& [kind, reference] : chosen) add_options(registry().find(reference));
-    for (const std::string& reference : callbacks) add_options(registry().find(reference));
+    if (cast.others[Kind::kAccelerator] == "auto") {
+      for (const char* name : {"cpu", "cuda"}) add_options(registry().find(name));
+    }
+    for (const auto& [kind, reference] : cast.others) add_options(registry().find(reference));
+    for (const std::string& reference : cast.callbacks) add_options(registry().find(reference));
   }
 
   std::set<std::string> default_plugins() const {

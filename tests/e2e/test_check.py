@@ -170,6 +170,13 @@ def test_the_callback_template_passes_within_a_job_and_leaves_nothing(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_sites_folders_are_searched_but_its_plugins_stay_out_of_the_runs(tmp_path):
+    site = {"plugin-dir": [str(TEST_PLUGINS)], "plugin": ["flawed"], "flawed.flaw": "refuses"}
+    (tmp_path / "site.yaml").write_text(json.dumps(site))
+    variables = {"DSHOST_SITE_DEFAULTS": str(tmp_path / "site.yaml"), "DSHOST_PLUGIN_PATH": ""}
+    assert having("ok", check("my_callback", "--only=lifecycle", env=variables)) == ["lifecycle"]
+
+
 @slow
 @pytest.mark.parametrize(
     "line",
