@@ -10,7 +10,6 @@ namespace dshost::host {
 namespace {
 
 constexpr std::string_view kSeparators = ",;\t";
-constexpr size_t kNowhere = std::string_view::npos;
 
 using Lines = std::vector<std::string_view>;
 
@@ -21,8 +20,9 @@ struct Row {
   std::string cell(size_t column) const { return column < cells.size() ? cells[column] : ""; }
   // Without the empty cells at its end.
   size_t width() const {
-    const auto is_filled = [](const std::string& cell) { return !cell.empty(); };
-    return cells.rend() - std::find_if(cells.rbegin(), cells.rend(), is_filled);
+    size_t count = cells.size();
+    while (count > 0 && cells[count - 1].empty()) --count;
+    return count;
   }
 };
 
@@ -39,7 +39,7 @@ bool is_comment(std::string_view line) { return line.starts_with('#') || line.st
 char separator_of(const Lines& lines) {
   for (const std::string_view line : lines) {
     const size_t first = line.find_first_of(kSeparators, line.find_first_not_of(" \t"));
-    if (!is_comment(line) && first != kNowhere) return line[first];
+    if (!is_comment(line) && first != std::string::npos) return line[first];
   }
   return kSeparators.front();
 }
@@ -98,7 +98,7 @@ std::optional<Columns> as_header(const Row& row) {
 // 0,5 and 1,000 fall into two cells, of which the second could pass for a note.
 bool is_split_number(const std::string& left, const std::string& right) {
   const auto is_numeral = [](const std::string& text, const char* characters) {
-    return !text.empty() && text.find_first_not_of(characters) == kNowhere;
+    return !text.empty() && text.find_first_not_of(characters) == std::string::npos;
   };
   return is_numeral(left, "+-0123456789") && is_numeral(right, "+-.eE0123456789") &&
          std::isdigit(static_cast<unsigned char>(right.front())) != 0;

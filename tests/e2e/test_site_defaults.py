@@ -1,11 +1,12 @@
 """The site's defaults: the lowest layer, which a run keeps once it has begun."""
 
 import json
+import re
 import shutil
 
 import pytest
 
-from harness import BUILD, PLUGINS, TEST_PLUGINS, Run, dshost, fit
+from harness import BUILD, PLUGINS, ROOT, TEST_PLUGINS, Run, dshost, fit
 
 SAVING = "plugin: [ckpt]\nckpt: {every: 2, every-epochs: 0, keep: 0, top-k: 0}\n"
 RECORD = "site-defaults.json"
@@ -55,6 +56,17 @@ def test_a_file_that_says_nothing_about_this_run_changes_nothing(site, text):
     assert (printed.stdout, printed.stderr) == (dshost("--print-config", "toy").stdout, "")
 
 
+def test_the_shipped_files_examples_work_once_uncommented(site, tmp_path):
+    shipped = (ROOT / "packaging/defaults.yaml").read_text()
+    site.set(shipped)
+    assert site.settings() == json.loads(dshost("--print-config", "toy").stdout)
+    active = re.sub(r"^# (?=[a-z.-]+: )", "", shipped, flags=re.MULTILINE)
+    site.set(active.replace("/opt/site/dshost-plugins", str(tmp_path)))
+    printed = site.dshost("--print-config", "toy")
+    assert printed.stderr == ""
+    assert json.loads(printed.stdout)["ckpt.keep"] == 2
+
+
 def test_files_and_flags_win_and_a_dry_run_says_so(site, tmp_path):
     site.set("threads: 3\ntimeout: 3\nckpt.every: 3\n")
     mine = tmp_path / "mine.yaml"
@@ -87,6 +99,14 @@ def test_the_sites_folders_come_after_the_users_and_before_the_installation(site
     assert logger() == str(tmp_path / "ours/logger.so")
     assert logger(tmp_path / "mine") == str(tmp_path / "mine/logger.so")
     assert "plugin-dir" not in site.settings()
+    assert str(tmp_path / "ours/logger.so") in site.dshost("help", "logger").stdout
+
+
+def test_a_broken_file_does_not_take_the_help_away(site):
+    site.set("threads: '8")
+    printed = site.dshost("help", "ckpt")
+    assert "--ckpt.every" in printed.stdout
+    assert f"{site.file}:1: not valid YAML" in printed.stderr
 
 
 @pytest.mark.parametrize(
