@@ -18,9 +18,7 @@ endfunction()
 
 dshost_add_folders(unit/*)
 dshost_add_folders(plugins/*)
-if(CMAKE_BUILD_TYPE STREQUAL "Sanitized")
-  add_subdirectory(sanitizers)
-endif()
+add_subdirectory(sanitizers)
 
 set(DSHOST_TEST_PYTHON "" CACHE FILEPATH "A Python with packaging/python-test.txt, for end-to-end tests")
 if(DSHOST_TEST_PYTHON)

@@ -1,16 +1,18 @@
-/* Linked into every program of a sanitized build, so that no report is missed. */
+/* Linked into the programs of a sanitized build, so that no report is missed. */
 #include <dlfcn.h>
-#include <sanitizer/lsan_interface.h>
 #include <signal.h>
 #include <stdlib.h>
 
-/* NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming): the linker's names */
+/* NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming): given names */
+int __lsan_do_recoverable_leak_check(void);
 _Noreturn void __real__exit(int status);
 
-/* A rank ends with _exit, which would pass over the check for leaks. */
+/* A rank ends with _exit, which would pass over the check for leaks. One that has failed is not
+ * checked: it must abandon the collectives that it has started, with their tensors. */
 _Noreturn void __wrap__exit(int status) {
+  const int has_failed = status == 1;
   const int in_signal_handler = status == 128 + SIGINT;
-  if (!in_signal_handler) __lsan_do_recoverable_leak_check();
+  if (!has_failed && !in_signal_handler) __lsan_do_recoverable_leak_check();
   __real__exit(status);
 }
 /* NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming) */
