@@ -64,7 +64,8 @@ def missing_libraries(root, prefix):
 
 class TestDeb:
     @pytest.fixture(scope="class", autouse=True)
-    def installed(self, root):
+    @classmethod
+    def installed(cls, root):
         root.apt("update")
         root.apt("install /mnt/dshost_*.deb /mnt/dshost-libtorch_*.deb")
 
@@ -116,10 +117,11 @@ class TestTarball:
     PREFIX = "/opt/moved é"
 
     @pytest.fixture(scope="class", autouse=True)
-    def unpacked(self, root, packages):
+    @classmethod
+    def unpacked(cls, root, packages):
         (tarball,) = packages.glob("*.tar.zst")
         output("tar", "-xf", tarball, "-C", root.path / "srv")
-        root.as_root(f"mv /srv/dshost-* '{self.PREFIX}'")
+        root.as_root(f"mv /srv/dshost-* '{cls.PREFIX}'")
         shutil.copytree(DATA, root.path / DATA[1:])
 
     def test_it_trains_on_the_bare_system_after_being_moved(self, root):
@@ -154,7 +156,8 @@ class TestRpm:
     def base(self, root, tmp_path):
         """A package that tells rpm of the root's glibc and C++ runtime, and of nothing else."""
         listing = root.as_root("dpkg --listfiles libc6 libgcc-s1 libstdc++6")
-        libraries = [root.path / name for name in re.findall(r"/(.*gnu/[^/]*\.so\..*)", listing)]
+        names = re.findall(r"^/(\S+-gnu/[^/\s]+\.so\.\d+)$", listing, re.MULTILINE)
+        libraries = [root.path / name for name in names]
         provided = output("/usr/lib/rpm/elfdeps", "--provides", *libraries).split()
         tags = {"Name": "base", "Version": 1, "Release": 1, "Summary": "-", "License": "-"}
         spec = [f"{tag}: {value}" for tag, value in tags.items()]
