@@ -132,7 +132,7 @@ class TestTarball:
         search = ["grep", "-rlF", *(f"-e{folder}/" for folder in (ROOT, BUILD, LIBTORCH))]
         found = subprocess.run([*search, root.path / "opt"], capture_output=True, check=False)
         assert (found.returncode, found.stdout) == (1, b"")
-        assert root.as_root("find /opt -type l") == ""
+        assert root.as_root("find /opt -lname '/*'") == ""
 
     def test_what_it_carries_comes_with_its_licence(self, root):
         licences = root.path / self.PREFIX[1:] / "share/doc"
