@@ -4,10 +4,9 @@ _dshost() {
   # shellcheck disable=SC2034 # _init_completion sets prev too
   local words cword cur prev program=$1
   _init_completion -n =: || return
-  words=("${words[@]:1:cword}")
-  # Of --name=value, readline replaces only the value.
-  [[ $cur != --*=* ]] || words=("${words[@]:0:cword-1}" "${cur%%=*}" "${cur#*=}")
   __expand_tilde_by_ref program
-  mapfile -t COMPREPLY < <("$program" complete "${words[@]}" 2>/dev/null)
+  mapfile -t COMPREPLY < <("$program" complete "${words[@]:1:cword}" 2>/dev/null)
+  # Of --name=value, readline replaces only the value.
+  COMPREPLY=("${COMPREPLY[@]#*=}")
 }
 complete -o default -F _dshost dshost
