@@ -17,7 +17,7 @@ from torch.utils import data
 from dshost.convert.state_dicts import ConversionError, convert
 from dshost.export import Refusal, graphs
 from dshost.export.batch import Layout
-from dshost.export.compiler import Compiled
+from dshost.export.compiler import Compiled, _nll_loss_backward
 from dshost.export.datasets import loader_settings, write_data
 from dshost.export.lightning_module import lightning_source
 from dshost.export.optimizers import plan_optimization
@@ -359,3 +359,19 @@ def test_convert_says_what_to_do_if_the_weights_are_not_plain_to_see(tmp_path, c
     with pytest.raises(ConversionError) as caught:
         convert(tmp_path / "a.pt", tmp_path / "a.safetensors")
     assert message in str(caught.value)
+
+
+@pytest.mark.parametrize("reduction", [0, 1, 2])
+@pytest.mark.parametrize("class_weights", [None, torch.tensor([0.5, 0.0, 2.0, 3.0])])
+@pytest.mark.parametrize("ignored", [-100, 2])
+@pytest.mark.parametrize("labels", [[3, 2, 0, None, 1], [None, None], 3])
+def test_the_fused_gradient_of_nll_loss_is_atens(reduction, class_weights, ignored, labels):
+    if isinstance(labels, list):
+        labels = [ignored if label is None else label for label in labels]
+    labels = torch.tensor(labels)
+    scores = torch.randn(*labels.shape, 4)
+    settings = labels, class_weights, reduction, ignored
+    loss, total = torch.ops.aten.nll_loss_forward(scores, *settings)
+    arguments = torch.randn_like(loss), scores, *settings, total
+    expected = torch.ops.aten.nll_loss_backward(*arguments)
+    torch.testing.assert_close(_nll_loss_backward(*arguments), expected)

@@ -28,6 +28,8 @@ _ATTENTION = (
     aten._scaled_dot_product_flash_attention_for_cpu_backward.default,
 )
 
+_MEAN = 1  # among ATen's reductions
+
 _OPTIONS = {
     "aot_inductor.package": True,
     "aot_inductor.embed_kernel_binary": True,  # one file, which can be deleted once it is loaded
@@ -71,6 +73,23 @@ def _through_the_dispatcher() -> Iterator[None]:
         yield
 
 
+def _nll_loss_backward(
+    gradient: Tensor,
+    scores: Tensor,
+    labels: Tensor,
+    class_weights: Tensor | None,
+    reduction: int,
+    ignored: int,
+    total_weight: Tensor,
+) -> Tensor:
+    """A comparison fuses with what follows. Inductor's own form scatters into zeros, which without
+    atomics takes a call to ATen and a pass over all the scores."""
+    labels = labels.unsqueeze(-1)
+    chosen = (torch.arange(scores.size(-1)) == labels) & (labels != ignored)
+    gradient = gradient / total_weight if reduction == _MEAN else gradient.unsqueeze(-1)
+    return torch.where(chosen, -gradient * (1 if class_weights is None else class_weights), 0)
+
+
 @contextmanager
 def _without_atomic_sums() -> Iterator[None]:
     """Threads that add into one place round differently each time, and resume must be exact."""
@@ -81,7 +100,9 @@ def _without_atomic_sums() -> Iterator[None]:
     embedding = aten.embedding_dense_backward.default
     try:
         with (
-            mock.patch.dict(decomposition.decompositions),
+            mock.patch.dict(
+                decomposition.decompositions, {aten.nll_loss_backward.default: _nll_loss_backward}
+            ),
             mock.patch.dict(lowering.lowerings, {embedding: lowering.fallback_handler(embedding)}),
         ):
             del decomposition.decompositions[embedding]
