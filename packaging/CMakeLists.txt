@@ -10,7 +10,8 @@ write_basic_package_version_file(${config}/dshostConfigVersion.cmake COMPATIBILI
 foreach(file DshostPlugin.cmake FindLibTorch.cmake plugin.map)
   configure_file(${api}/cmake/${file} ${config}/${file} COPYONLY)
 endforeach()
-configure_file(dshost.pc.in ${PROJECT_BINARY_DIR}/lib/pkgconfig/dshost.pc @ONLY)
+# Not in lib/pkgconfig, which systems that have a lib64 do not search.
+configure_file(dshost.pc.in ${PROJECT_BINARY_DIR}/share/pkgconfig/dshost.pc @ONLY)
 file(CREATE_LINK ${api}/include ${PROJECT_BINARY_DIR}/include SYMBOLIC)
 get_filename_component(libtorch ${LibTorch_LIBRARY_DIR} DIRECTORY)
 file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/etc/dshost)
@@ -55,7 +56,8 @@ install(DIRECTORY ${PROJECT_SOURCE_DIR}/docs DESTINATION share/doc/dshost)
 install(DIRECTORY ${api}/include/dshost DESTINATION include COMPONENT dev)
 install(DIRECTORY ${api}/examples DESTINATION share/doc/dshost/plugin_api COMPONENT dev)
 install(DIRECTORY ${config} DESTINATION lib/cmake COMPONENT dev)
-install(FILES ${PROJECT_BINARY_DIR}/lib/pkgconfig/dshost.pc DESTINATION lib/pkgconfig COMPONENT dev)
+install(FILES ${PROJECT_BINARY_DIR}/share/pkgconfig/dshost.pc DESTINATION share/pkgconfig
+  COMPONENT dev)
 
 install(FILES ${CMAKE_CURRENT_BINARY_DIR}/modulefile DESTINATION share/modulefiles/dshost
   RENAME ${PROJECT_VERSION} COMPONENT module)

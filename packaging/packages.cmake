@@ -80,7 +80,7 @@ else()
   set(CPACK_RPM_PACKAGE_GROUP Applications/Engineering)
   set(CPACK_RPM_PACKAGE_LICENSE "Apache-2.0, and for libraries those in /usr/share/doc/dshost*")
   set(CPACK_RPM_PACKAGE_REQUIRES "dshost = ${version}")
-  set(CPACK_RPM_EXCLUDE_FROM_AUTO_FILELIST_ADDITION /usr/lib/cmake /usr/lib/pkgconfig
+  set(CPACK_RPM_EXCLUDE_FROM_AUTO_FILELIST_ADDITION /usr/lib/cmake /usr/share/pkgconfig
     /usr/share/man /usr/share/man/man1
     /usr/share/bash-completion /usr/share/bash-completion/completions)
   # Private libraries are neither offered to other packages nor asked of them, and stay unchanged.

@@ -141,7 +141,7 @@ def test_pkg_config_builds_a_callback_that_every_user_finds(prefix, tmp_path):
         cc -shared -fPIC $(pkg-config --cflags dshost) "$0" \
             -o "$(pkg-config --variable plugindir dshost)/histograms.so"
     """
-    env = os.environ | {"PKG_CONFIG_PATH": str(prefix / "lib/pkgconfig")}
+    env = os.environ | {"PKG_CONFIG_PATH": str(prefix / "share/pkgconfig")}
     run("sh", "-c", script, CALLBACK, env=env)
     assert "histograms" in dshost("plugins", env={"DSHOST_PLUGIN_PATH": ""}).stdout
 

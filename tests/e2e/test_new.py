@@ -19,7 +19,7 @@ def shell(script, folder):
     """With the build tree as the prefix, and without the tests' plugins."""
     variables = environment(
         PATH=f"{BUILD / 'bin'}{os.pathsep}{os.environ['PATH']}",
-        PKG_CONFIG_PATH=str(BUILD / "lib" / "pkgconfig"),
+        PKG_CONFIG_PATH=str(BUILD / "share" / "pkgconfig"),
         DSHOST_PLUGIN_PATH="",
         HOME=str(folder),
     )
