@@ -52,9 +52,13 @@ install(FILES completion/dshost.bash DESTINATION share/bash-completion/completio
 install(FILES ${PROJECT_SOURCE_DIR}/LICENSE DESTINATION share/doc/dshost RENAME copyright)
 install(FILES ${PROJECT_SOURCE_DIR}/README.md DESTINATION share/doc/dshost)
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/docs DESTINATION share/doc/dshost)
+install(FILES ${api}/python/README.md DESTINATION share/doc/dshost/plugin_api/python)
 
 install(DIRECTORY ${api}/include/dshost DESTINATION include COMPONENT dev)
-install(DIRECTORY ${api}/examples DESTINATION share/doc/dshost/plugin_api COMPONENT dev)
+# What the manual links to. For most kinds of plugin, the shipped ones are the only examples.
+install(DIRECTORY ${api}/examples ${api}/include DESTINATION share/doc/dshost/plugin_api
+  COMPONENT dev)
+install(DIRECTORY ${PROJECT_SOURCE_DIR}/plugins DESTINATION share/doc/dshost COMPONENT dev)
 install(DIRECTORY ${config} DESTINATION lib/cmake COMPONENT dev)
 install(FILES ${PROJECT_BINARY_DIR}/share/pkgconfig/dshost.pc DESTINATION share/pkgconfig
   COMPONENT dev)

@@ -1,6 +1,7 @@
 """`cmake --install`, what plugins' projects find there, and which LibTorch is loaded."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -105,6 +106,16 @@ def test_no_installed_file_names_a_folder_of_this_machine(moved):
     files = [path for path in moved.rglob("*") if path.is_file()]
     assert len(files) > 50
     assert [path for path in files if any(map(path.read_bytes().__contains__, folders))] == []
+
+
+def test_the_installed_manual_has_the_headers_and_examples_that_it_links_to(moved):
+    targets = [
+        page.parent / link
+        for page in (moved / "share/doc/dshost/docs").glob("*.md")
+        for link in re.findall(r"\]\((\.\./plugin[^)#]*)", page.read_text())
+    ]
+    assert len(targets) > 20
+    assert [target for target in targets if not target.exists()] == []
 
 
 def test_installing_again_keeps_the_sites_settings(tmp_path):
