@@ -100,8 +100,6 @@ def test_everything_that_was_built_is_installed(moved):
 
 
 def test_no_installed_file_names_a_folder_of_this_machine(moved):
-    if (LIBTORCH / "lib/libstdc++.so.6").exists():
-        pytest.skip("the program must name the folder of this LibTorch's own C++ runtime")
     folders = [os.fsencode(f"{folder}/") for folder in (ROOT, BUILD, LIBTORCH)]
     files = [path for path in moved.rglob("*") if path.is_file()]
     assert len(files) > 50
