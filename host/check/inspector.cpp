@@ -91,7 +91,8 @@ Field read(const void* table, size_t offset) {
 
 std::string fault_of(const Interface& known, const void* table) {
   const auto size = read<uint32_t>(table, 0);
-  if (size < sizeof size || size > known.size) {
+  const bool may_be_longer = variable(inspection::kLaterHeaders) == "yes";
+  if (size < sizeof size || (size > known.size && !may_be_longer)) {
     return known.id + " gives its size as " + std::to_string(size) + ", where the header's is " +
            std::to_string(known.size);
   }

@@ -26,9 +26,14 @@ void probe_load(const PluginFile& file) {
   if (!borrowed.empty()) throw UsageError("none of its libraries defines " + some_of(borrowed));
 }
 
+// Headers write their minor version into this byte, whatever the least that the plugin needs.
+bool has_later_headers(const Manifest& manifest) {
+  return manifest.note.header.reserved > DSH_ABI_MINOR;
+}
+
 void probe_entry(const PluginFile& file) {
   const dsh_plugin& table = load_plugin(file);
-  if (table.size > DSH_PLUGIN_SIZE) {
+  if (table.size > DSH_PLUGIN_SIZE && !has_later_headers(file.manifest)) {
     throw UsageError("its dsh_plugin gives its size as " + std::to_string(table.size) +
                      ", where the header's is " + std::to_string(DSH_PLUGIN_SIZE));
   }
@@ -45,6 +50,7 @@ void put_inspector_in(Plan& plan, const std::filesystem::path& path,
     if (choice.file->path != path) continue;
     ::setenv(inspection::kLibrary, choice.file->library().c_str(), /*overwrite=*/1);
     ::setenv(inspection::kRequired, required_interfaces(choice.manifest()).c_str(), 1);
+    ::setenv(inspection::kLaterHeaders, has_later_headers(choice.manifest()) ? "yes" : "no", 1);
     // The inspector needs no LibTorch, so loading it would open no part for the plugin.
     open_libtorch_for(*choice.file, installation);
     PluginFile inspector = *choice.file;

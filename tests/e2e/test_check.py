@@ -71,6 +71,17 @@ def test_the_same_file_without_a_flaw_passes(tmp_path):
     assert len(having("ok", check(plugin, *WITHOUT_RUNS))) == len(WITHOUT_RUNS)
 
 
+def test_only_a_plugin_from_later_headers_may_have_longer_tables(tmp_path):
+    options = ["--only=entry", "--only=interfaces", "--flawed.flaw=wrong-size"]
+    assert having("FAILED", check(compile_flawed(tmp_path), *options, status=1)) == ["interfaces"]
+
+    header = (BUILD / "include/dshost/manifest.h").read_text()
+    later = re.sub(r"(DSH_LIBTORCH_STAMP), \w+}", r"\1, DSH_ABI_MINOR + 1}", header)
+    (tmp_path / "later.h").write_text(later)
+    plugin = compile_flawed(tmp_path, "-include", tmp_path / "later.h", "-DENTRY_SIZE=800")
+    assert having("ok", check(plugin, *options)) == ["entry", "interfaces"]
+
+
 def test_a_models_wrong_defaults_are_its_manifests_fault(tmp_path):
     plugin = compile_flawed(tmp_path, manifest(kind="model", defaults={"batch-size": 0}))
     report = check(plugin, status=1)
