@@ -71,6 +71,18 @@ Names options_in_reach(const Registry& registry) {
   return names;
 }
 
+// In the order of the search. One with a colon in its name cannot be part of a search path.
+Names folders_in_reach(const Registry& registry) {
+  Names folders;
+  for (const PluginRef& file : registry.files()) {
+    const std::string folder = file->path.parent_path();
+    if (folder.find(':') == std::string::npos && !contains(folders, folder)) {
+      folders.push_back(folder);
+    }
+  }
+  return folders;
+}
+
 }  // namespace
 
 Setup read_setup(const CommandLine& line, const Registry& registry) {
@@ -98,6 +110,8 @@ Setup read_setup(const CommandLine& line, const Registry& registry) {
 
 void isolate_runs(const Registry& registry, const PluginFile& plugin) {
   ::setenv("DSHOST_SITE_DEFAULTS", "none", /*overwrite=*/1);
+  // The site's folders would go with its defaults, and the plugin may rest on others in them.
+  ::setenv("DSHOST_PLUGIN_PATH", join(folders_in_reach(registry), ":").c_str(), /*overwrite=*/1);
   // By these, a run knows torchrun and mpirun.
   for (const char* variable : {"RANK", "WORLD_SIZE", "OMPI_COMM_WORLD_SIZE"}) ::unsetenv(variable);
   for (const PluginRef& file : registry.files()) {

@@ -130,9 +130,6 @@ Names Trials::plugin_arguments(const Recipe& recipe) const {
     words = {setup_.subject.value_or(installed / "check-subject.private"),
              "--plugin=" + setup_.reference};
   }
-  if (!is_path(setup_.reference)) {
-    words.push_back("--plugin-dir=" + plugin().path.parent_path().string());
-  }
   if (recipe.reference && manifest.name != "single") {
     words.insert(words.end(), {"--no-plugin=" + manifest.name, "--plugin=single"});
   }

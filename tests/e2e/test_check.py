@@ -186,6 +186,15 @@ def test_a_sites_folders_are_searched_but_its_plugins_stay_out_of_the_runs(tmp_p
     (tmp_path / "site.yaml").write_text(json.dumps(site))
     variables = {"DSHOST_SITE_DEFAULTS": str(tmp_path / "site.yaml"), "DSHOST_PLUGIN_PATH": ""}
     assert having("ok", check("my_callback", "--only=lifecycle", env=variables)) == ["lifecycle"]
+    # A plugin that is given by its path finds its companions there too.
+    options = [PLUGINS / "sgd.so", "--plugin=my_callback", "--only=lifecycle"]
+    assert having("ok", check(*options, env=variables)) == ["lifecycle"]
+
+
+def test_a_users_folder_comes_before_that_of_the_plugin_under_check(tmp_path):
+    compile_flawed(tmp_path, manifest(name="logger", options=[{"name": "mine", "type": "bool"}]))
+    options = ["--plugin-dir", tmp_path, "--logger.mine=true", "--only=create", "--skip=create"]
+    assert having("skipped", check("sgd", *options)) == ["create"]
 
 
 @slow
