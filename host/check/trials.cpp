@@ -146,6 +146,8 @@ Names Trials::arguments(const Recipe& recipe) const {
     replaced.push_back(scope_of(name));
     settings[name] = value;
   }
+  // A --config file may say otherwise.
+  settings.insert({{"resume", "auto"}, {"stop-at-step", "none"}, {"max-time", "none"}});
   settings["devices"] = std::to_string(recipe.ranks);
   settings["run-dir"] = setup_.folder / recipe.name;
 

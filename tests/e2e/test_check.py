@@ -272,6 +272,12 @@ def test_bad_usage_is_refused_before_any_check(tmp_path, line, words):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_config_file_does_not_decide_where_the_runs_start_and_stop(tmp_path):
+    config = tmp_path / "job.yaml"
+    config.write_text("resume: never\nstop-at-step: 2\nmax-time: 0.001\n")
+    assert having("ok", check("my_callback", "--config", config, "--only=resume")) == ["resume"]
+
+
 @slow
 def test_runs_can_be_longer_and_kept(tmp_path):
     check("flawed", "--only=state", "--max-steps=20", "--keep", tmp_path / "kept")
