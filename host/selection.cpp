@@ -105,7 +105,14 @@ void Selection::read_exclusions(const Layers& layers, const Registry& registry) 
     for (const std::string& given : layer.excluded) {
       const PluginRef file = registry.find(layer.reference(given));
       // A file may come from a machine with more plugins; a flag is more likely a slip.
-      if (!file && level == layers.top() && !contains(nameable, given)) registry.get(given);
+      if (!file && !contains(nameable, given)) {
+        if (level == layers.top()) registry.get(given);
+        const std::string advice = suggest(given, nameable, "");
+        if (!advice.empty()) {
+          warnings_.push_back(layer.label("no-plugin") + ": there is no plugin " + quote(given) +
+                              " to leave out" + advice);
+        }
+      }
       const std::string name = file ? file->manifest.name : given;
       exclusions_.push_back({name, level});
       retired_.push_back({.scope = name, .level = std::min(level, layers.top() - 1)});

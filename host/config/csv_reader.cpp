@@ -149,6 +149,10 @@ void read_csv(std::string_view text, LayerBuilder& builder) {
       builder.fail("this row stands above the header on line " + std::to_string(header->line) +
                    "; remove it, or begin it with #");
     }
+    const auto is_value = [](const std::string& cell) { return lower(cell) == "value"; };
+    if (std::ranges::count_if(header->cells, is_value) > 1) {
+      builder.fail("several columns are named 'value'; keep one, and rename the others");
+    }
     columns = *as_header(*header);
     rows.erase(header);
   }

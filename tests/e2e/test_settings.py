@@ -104,6 +104,13 @@ def test_a_folder_whose_name_looks_like_a_variable_can_still_be_resumed(tmp_path
     assert again["run-dir"] == str(run.directory)
 
 
+def test_a_files_no_plugin_warns_of_a_slip_but_not_of_another_machines_plugin(tmp_path):
+    config = write(tmp_path / "c.yaml", "no-plugin: [earlystop, elsewhere]\n")
+    (warning,) = dshost("--print-config", "--config", config, "toy").stderr.splitlines()
+    assert f"{config}:1: no-plugin: there is no plugin 'earlystop'" in warning
+    assert "did you mean early-stop?" in warning
+
+
 def test_an_empty_section_is_harmless_for_a_plugin_of_the_run(tmp_path):
     config = write(tmp_path / "c.yaml", "optim:\n  # lr: 1\nckpt:\n")
     assert settings("--config", config, "--plugin=ckpt", "toy") == settings("--plugin=ckpt", "toy")
@@ -126,6 +133,7 @@ def test_an_empty_section_is_harmless_for_a_plugin_of_the_run(tmp_path):
         ("c.yaml", "optim:\n\u00a0\u00a0lr: 1", r":2: the option '\u00a0\u00a0lr' is unknown"),
         ("c.csv", "key;value\noptim.lr;0,5", ":2: optim.lr: '0,5' has a comma"),
         ("c.csv", "seed,99999999999999999999", ":1: seed: '99999999999999999999' is not a whole"),
+        ("c.csv", "key,value,Value\nseed,1,x", ":1: several columns are named 'value'"),
         ("c.csv", "lr,0.1", ":1: the option 'lr' is unknown; did you mean optim.lr?"),
     ],
 )
