@@ -45,16 +45,24 @@ void undo_transient_keys(const Layer& file, const Plan& plan, Names& words) {
   }
 }
 
-// The highest layer's word counts.
+// Of those that are loaded or left out. The highest layer's word counts.
 std::map<std::string, std::string> origins_of_plugins(const Layers& layers,
+                                                      const Selection& selection,
                                                       const Registry& registry) {
   std::map<std::string, std::string> origins;
-  for (const Layer& layer : layers) {
-    for (const std::string& given : layer.plugins) {
-      const PluginRef file = registry.find(layer.reference(given));
-      if (file) origins[file->manifest.name] = layer.place("plugin");
+  const auto trace = [&](const std::string& key, Names Layer::* list, const Names& names) {
+    for (const Layer& layer : layers) {
+      for (const std::string& given : layer.*list) {
+        const PluginRef file = registry.find(layer.reference(given));
+        const std::string name = file ? file->manifest.name : given;
+        if (contains(names, name)) origins[name] = layer.place(key);
+      }
     }
-  }
+  };
+  Names loaded;
+  for (const Choice& choice : selection.all()) loaded.push_back(choice.manifest().name);
+  trace("plugin", &Layer::plugins, loaded);
+  trace("no-plugin", &Layer::excluded, selection.excluded());
   return origins;
 }
 
@@ -65,10 +73,12 @@ std::string describe_origins(const Plan& plan) {
     out << std::left << std::setw(23) << key << ' ' << std::setw(23) << value << ' ' << origin
         << '\n';
   };
+  auto origins = plan.plugin_origins;
   for (const Choice& choice : plan.plugins) {
-    const auto origin = plan.plugin_origins.find(choice.manifest().name);
-    if (origin != plan.plugin_origins.end()) row("plugin", origin->first, origin->second);
+    const auto loaded = origins.extract(choice.manifest().name);
+    if (loaded) row("plugin", loaded.key(), loaded.mapped());
   }
+  for (const auto& [name, origin] : origins) row("no-plugin", name, origin);
   for (const auto& [name, setting] : plan.settings.all()) {
     if (setting.origin.empty()) continue;
     const std::string value = is_set(setting.value) ? shell_quote(setting.text) : "none";
@@ -82,6 +92,7 @@ Plan plan_with_site(const Request& request, const Layer& site, const Machine& ma
   const Registry& registry = request.registry;
   Layers layers = request.layers;
   layers[Layers::kSiteDefaults] = site;
+  for (auto& [key, place] : layers[Layers::kSiteDefaults].places) place += kSiteMark;
   Selection selection(layers, registry, machine);
   // The scheduler may yet report several processes, which would bring ddp in.
   if (!placement && selection.find(Kind::kStrategy) == nullptr &&
@@ -91,7 +102,7 @@ Plan plan_with_site(const Request& request, const Layer& site, const Machine& ma
   const Topology topology =
       arrange_ranks(selection, layers, registry, machine, placement.value_or(Placement{}));
 
-  auto plugin_origins = origins_of_plugins(layers, registry);
+  auto plugin_origins = origins_of_plugins(layers, selection, registry);
   Settings settings(std::move(layers), selection, registry, request.plugin_dirs);
   settings.set("devices", int64_t{topology.local_size()});
   if (!is_set(settings["threads"])) {

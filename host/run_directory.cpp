@@ -10,6 +10,7 @@
 #include <sstream>
 
 #include "core/job.hpp"
+#include "host/config/site.hpp"
 #include "host/config/site_record.hpp"
 #include "host/error.hpp"
 #include "host/log.hpp"
@@ -56,6 +57,21 @@ std::string holder_of(const Descriptor& lock) {
   return line.substr(0, line.find('\n'));
 }
 
+// A manifest cannot prove that a callback leaves the result alone, so the user hears of each.
+void adopt_site_defaults(const Plan& plan, const fs::path& run_directory) {
+  keep_site_record(plan.site_record, run_directory);
+  Names added;
+  for (const Choice& choice : plan.plugins) {
+    const auto origin = plan.plugin_origins.find(choice.manifest().name);
+    if (origin != plan.plugin_origins.end() && origin->second.ends_with(kSiteMark)) {
+      added.push_back(origin->first);
+    }
+  }
+  if (added.empty()) return;
+  report(DSH_LOG_INFO,
+         "the site's defaults add " + join(added, ", ") + "; --no-plugin NAME leaves one out");
+}
+
 }  // namespace
 
 fs::path intended_run_directory(const Plan& plan) {
@@ -83,7 +99,7 @@ RunDirectory::RunDirectory(const Plan& plan) : path_(intended_run_directory(plan
     fs::create_directories(output_);
     if (::access(output_.c_str(), W_OK) != 0) refuse_unwritable(output_, errno_text());
     if (placement.process == 0) lock();
-    if (placement.process == 0 && plan.command == "fit") keep_site_record(plan.site_record, path_);
+    if (placement.process == 0 && plan.command == "fit") adopt_site_defaults(plan, path_);
     // Other processes may get here first, or not share process 0's file system.
     fs::create_directory(logs());
   } catch (const fs::filesystem_error& error) {

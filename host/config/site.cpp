@@ -18,12 +18,12 @@ constexpr const char* kLeftToRuns = "is for each run to choose, and cannot be a 
 
 bool decides_result(const Option& option) { return option.alters_result; }
 
-// Besides the options that alter the result, these decide what a run is.
+// Besides the options that alter the result, these decide what a run is and where it ends.
 bool is_left_to_runs(const std::string& key) {
   const std::string name = canonical(key);
   return contains({"devices", "run-dir", "max-steps", "max-epochs", "non-finite"}, name) ||
          name.starts_with("limit-") || name.starts_with("val-") ||
-         contains({"model", "optim", "sched"}, name.substr(0, name.find('.')));
+         contains({"model", "optim", "sched", "early-stop"}, name.substr(0, name.find('.')));
 }
 
 std::string ignored(const Layer& site, const std::string& key, const std::string& cause) {
@@ -89,9 +89,14 @@ bool check_plugin(const Layer& site, const std::string& key, const std::string& 
     return key != "plugin";
   }
   const Manifest& manifest = file->manifest;
-  if (manifest.kind != Kind::kCallback || std::ranges::any_of(manifest.options, decides_result)) {
+  if (manifest.kind != Kind::kCallback || is_left_to_runs(manifest.name) ||
+      std::ranges::any_of(manifest.options, decides_result)) {
     throw UsageError(site.label(key) + ": " + quote(name) + " " + kLeftToRuns +
                      "; only callbacks that leave the result alone can");
+  }
+  if (key == "no-plugin" && manifest.cluster) {
+    throw UsageError(site.label(key) + ": without " + quote(name) + ", a requeued job would not " +
+                     "find its run directory; leave it in, and set its options instead");
   }
   return true;
 }

@@ -9,6 +9,8 @@
 namespace dshost::host {
 
 inline constexpr const char* kSiteVariable = "DSHOST_SITE_DEFAULTS";
+// Ends the origin of whatever the site has set. dshost-tune looks for it in a dry run.
+inline constexpr const char* kSiteMark = " (site)";
 
 // `variable` is the value of kSiteVariable, and may be null. The layer is empty if that is `none`,
 // or if it is unset and `installed` does not exist. Its plugin folders are absolute.

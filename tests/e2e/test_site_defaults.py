@@ -68,12 +68,14 @@ def test_the_shipped_files_examples_work_once_uncommented(site, tmp_path):
 
 
 def test_files_and_flags_win_and_a_dry_run_says_so(site, tmp_path):
-    site.set("threads: 3\ntimeout: 3\nckpt.every: 3\n")
+    site.set("threads: 3\ntimeout: 3\nckpt.every: 3\nno-plugin: [progress]\n")
     mine = tmp_path / "mine.yaml"
     mine.write_text("timeout: 4\n")
     plan = site.dshost("--dry-run", "--config", mine, "--plugin=ckpt", "--threads=5", "toy").stdout
     rows = [row.split(maxsplit=2) for row in plan.splitlines()]
-    assert ["ckpt.every", "3", f"{site.file}:3"] in rows
+    assert ["ckpt.every", "3", f"{site.file}:3 (site)"] in rows
+    assert ["no-plugin", "progress", f"{site.file}:4 (site)"] in rows
+    assert ["plugin", "ckpt", "the command line"] in rows
     assert ["timeout", "4", f"{mine}:1"] in rows
     assert ["threads", "5", "the command line"] in rows
 
@@ -84,6 +86,12 @@ def test_a_user_may_drop_the_sites_plugin_and_bring_back_one_that_it_dropped(sit
     chosen = site.settings("--no-plugin=ckpt", "--plugin=progress")
     assert chosen["plugin"] == ["progress", "logger", "single"]
     assert "ckpt.every" not in chosen
+
+
+def test_a_run_names_the_plugins_that_only_the_site_asked_for(site, tmp_path):
+    site.set("plugin: [ckpt, profile, tensorboard]\nno-plugin: [progress]\n")
+    run = fit(tmp_path / "run", "--plugin=ckpt", "--max-steps", 1, "toy", env=site.env)
+    assert "the site's defaults add profile, tensorboard; --no-plugin" in run.stderr
 
 
 def test_the_sites_folders_come_after_the_users_and_before_the_installation(site, tmp_path):
@@ -118,6 +126,9 @@ def test_a_broken_file_does_not_take_the_help_away(site):
         ("plugin: [./mine.so]", "plugin: './mine.so' is a path"),
         ("accelerator: /mine.so", "accelerator: '/mine.so' is a path"),
         ("plugin: [ddp]", "plugin: 'ddp' is for each run to choose"),
+        ("plugin: [early-stop]", "plugin: 'early-stop' is for each run to choose"),
+        ("early_stop.patience: 1", "early_stop.patience is for each run to choose"),
+        ("no-plugin: [slurm]", "no-plugin: without 'slurm', a requeued job would not find"),
         *(
             (f"{key}: 1", f"{key} is for each run to choose")
             for key in ["seed", "max_steps", "devices", "run-dir", "resume", "model", "model.data"]
@@ -189,8 +200,8 @@ def test_a_run_directory_cannot_say_where_code_comes_from_or_data_goes(site, tmp
     plan = site.dshost("--dry-run", "--run-dir", run, "toy").stdout
     rows = [row.split() for row in plan.splitlines()]
     assert ["callback", "ckpt", str(PLUGINS / "ckpt.so")] in rows
-    assert ["ckpt.keep", "9", f"{run / RECORD}:1"] in rows
-    assert ["ckpt.mirror", str(tmp_path / "etc/moved"), f"{site.file}:1"] in rows
+    assert ["ckpt.keep", "9", f"{run / RECORD}:1", "(site)"] in rows
+    assert ["ckpt.mirror", str(tmp_path / "etc/moved"), f"{site.file}:1", "(site)"] in rows
 
     (run / RECORD).write_text('{"plugin": ["./ckpt.so"]}')
     stderr = site.dshost("--dry-run", "--run-dir", run, "toy", status=2).stderr
