@@ -98,6 +98,19 @@ def test_maximising_the_best_validation_tests_the_weights_that_scored_it(tmp_pat
     assert json.loads(file.read_text())["step"] == 20
 
 
+def test_a_sites_defaults_neither_replace_the_retention_nor_end_the_search(tmp_path):
+    site = tmp_path / "site.yaml"
+    env = {"DSHOST_SITE_DEFAULTS": str(site)}
+    options = ("--pruner", "none", "--no-test", "--trials")
+    site.write_text("plugin: [ckpt]\nckpt: {keep: 0, permanent-every: 10}\nmax-time: 0\n")
+    search(tmp_path / "s", RATES, (*options, 1), env=env)
+    site.write_text("plugin: [tensorboard]\nno-plugin: [ckpt, progress]\nlog-every: 7\n")
+    result = search(tmp_path / "s", RATES, (*options, 2), env=env)
+    assert result.states == ["finished", "finished"]
+    assert [result.run(number).checkpoints for number in range(2)] == [[30], [30]]
+    assert result.run(1).config["log-every"] == 7
+
+
 def test_values_stay_text_on_their_way_to_dshost(tmp_path):
     text = "--max-steps=1 \"a b\" 'c' $(d); é\x1b[2J"
     space = {"scripted.name": {"choice": [text]}}

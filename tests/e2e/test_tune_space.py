@@ -38,6 +38,43 @@ def test_a_file_as_people_save_it_reads_as_the_clean_one(tmp_path, saved):
     ]
 
 
+@pytest.mark.parametrize("name", ["space.yaml", "space.YML", "space"])
+def test_yaml_keeps_the_values_that_pyyaml_would_misread(tmp_path, name):
+    text = """# rates
+optim:
+  lr: {loguniform: [1e-4, 1e-1]}
+max_steps:
+  int: [10, 3e1, 10]
+a:
+  choice: [no, 010, 1:30, '1.10', 3e-4, 2, True, ~, "", "null", 's3://b/*x*/']
+"""
+    (tmp_path / name).write_text(text, encoding="utf-8-sig", newline="\r\n")
+    assert read_space(tmp_path / name) == {
+        "a": Choice(("no", "010", "1:30", "1.10", 3e-4, 2, True, None, "", "null", "s3://b/*x*/")),
+        "max-steps": Integers(range(10, 31, 10)),
+        "optim.lr": Range(1e-4, 0.1, log=True),
+    }
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("a: {int: [0, 1]}\na: {int: [0, 2]}", ": 'a' is given twice"),
+        ("a: &x {int: [0, 1]}\nb: *x", ":2: a space file has no aliases or tags"),
+        ("a: !!python/tuple [1]", ":1: a space file has no aliases or tags"),
+        ("a:\n\tint: [0, 1]", ":2: not valid YAML"),
+        ("a: {int: [0, 1]}\n---\nb: {int: [0, 1]}", ":2: not valid YAML"),
+        ("a: \x01", ": not valid YAML"),
+        ("# nothing", " must hold an object of options"),
+    ],
+)
+def test_a_faulty_yaml_file_gets_its_place_and_the_cause(tmp_path, text, cause):
+    file = tmp_path / "space.yaml"
+    file.write_text(text)
+    with pytest.raises(UsageError, match=f"^{re.escape(f'{file}{cause}')}"):
+        read_space(file)
+
+
 def test_what_looks_like_a_comment_in_a_choice_stays_text(tmp_path):
     choices = ["s3://bucket/*x*/", 'a\\"//b']
     (tmp_path / "space.json").write_text(json.dumps({"a": {"choice": choices}}))
@@ -120,6 +157,14 @@ def test_a_space_may_unset_a_number_and_supply_a_required_option(tmp_path):
     space = {"clip-norm": {"choice": [None, 1]}, "gate.step": {"int": [3, 4]}}
     settings = check(tmp_path, space, "toy", "--clip-norm=5", "--plugin=gate", "--gate.folder=.")
     assert (settings["clip-norm"], settings["gate.step"]) == (None, 3)
+
+
+def test_a_user_who_configures_the_sites_ckpt_keeps_those_rules(tmp_path, monkeypatch):
+    (tmp_path / "site.yaml").write_text("plugin: [ckpt]\n")
+    (tmp_path / "mine.yaml").write_text("ckpt.keep: 5\n")
+    monkeypatch.setenv("DSHOST_SITE_DEFAULTS", str(tmp_path / "site.yaml"))
+    command = Command.parse([str(DSHOST), "--config", str(tmp_path / "mine.yaml"), "toy"])
+    assert command.for_trials(command.resolve_own({})).resolve({})["ckpt.keep"] == 5
 
 
 @pytest.mark.parametrize(

@@ -16,13 +16,13 @@ NOT_SETTINGS = {
 
 
 def check_space(space: Space, file: Path, command: Command) -> Settings:
-    """Tries each bound and choice, the rest at their first value. Returns the first's settings."""
+    """Tries each bound and choice, the rest at their first value. Returns the first's own."""
     for key in space:
         if reason := (RESERVED | NOT_SETTINGS).get(key):
             raise UsageError(f"{file}: {key!r} cannot be searched: {reason}")
     first = first_point(space)
     try:
-        settings = command.resolve(first)
+        settings = command.resolve_own(first)
     except UsageError as error:
         raise blame(str(error), first, file, command) from None
     if settings.get("max-time") is not None:
@@ -47,7 +47,7 @@ def check_space(space: Space, file: Path, command: Command) -> Settings:
 def changes_since(settings: Settings, space: Space, command: Command) -> list[str]:
     """Each trial reads the config files and plugins anew, and they may be edited meanwhile."""
     try:
-        return changed_settings(settings, command.resolve(first_point(space)))
+        return changed_settings(settings, command.resolve_own(first_point(space)))
     except UsageError as error:
         return [f"dshost refuses its arguments: {error}"]
     except OSError:

@@ -25,6 +25,19 @@ RESERVED = {
     **dict.fromkeys(("dry-run", "print-config", "help", "version"), "it would train nothing"),
 }
 
+# A trial saves at each validation and keeps the newest, in full, whatever the site's defaults say.
+RETENTION: dict[str, Value] = {
+    "ckpt.keep": 1,
+    "ckpt.top-k": 0,
+    "ckpt.every-epochs": 0,
+    "ckpt.permanent-every": 0,
+    "ckpt.best-only": False,
+    "ckpt.weights-only": False,
+}
+# In a dry run's rows, these tell what the site's defaults have set, and what the model's.
+SITE_MARK = " (site)"
+MODEL_MARK = " the manifest of '"
+
 # By these a trial would take itself for a task of the job that the search runs in.
 LAUNCHER_PREFIXES = ("SLURM_", "TORCHELASTIC_", "PET_", "OMPI_", "PMI_", "PMIX_", "MASTER_")
 LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK")
@@ -94,12 +107,12 @@ class Command:
         """The user's own flags come later, and win."""
         return replace(self, arguments=(*as_flags(values), *self.arguments))
 
-    def with_retention(self, settings: Settings) -> "Command":
-        """A trial saves at each validation. Unless told otherwise, it keeps only the newest."""
-        if "ckpt" in (*settings["plugin"], *settings.get("no-plugin", ())):
-            return self
-        ckpt: dict[str, Value] = {"ckpt.keep": 1, "ckpt.top-k": 0, "ckpt.every-epochs": 0}
-        return replace(self.with_defaults({"plugin": "ckpt", **ckpt}), adds_ckpt=True)
+    def for_trials(self, own: Settings) -> "Command":
+        """Gives a trial an end and our retention, unless the user's `own` settings say more."""
+        command = self.with_defaults({"max-time": own.get("max-time")})
+        if "ckpt" in (*own["plugin"], *own["no-plugin"]):
+            return command
+        return replace(command.with_defaults({"plugin": "ckpt", **RETENTION}), adds_ckpt=True)
 
     def line(self, verb: str, values: Mapping[str, Value]) -> list[str]:
         # A config file may name the slurm plugin, which would requeue the whole search's job.
@@ -108,8 +121,34 @@ class Command:
 
     def resolve(self, values: Mapping[str, Value]) -> Settings:
         """Every setting, once dshost has checked them against the plugins' manifests."""
+        settings: Settings = json.loads(self._ask("--print-config", values))
+        return settings
+
+    def resolve_own(self, values: Mapping[str, Value]) -> Settings:
+        """The same without the site's defaults, which may change under a search at any time."""
+        settings = self.resolve(values)
+        rows = self._ask("--dry-run", values).split("\n")
+        by_site = [row.split()[:2] for row in rows if row.endswith(SITE_MARK)]
+        # To give a plugin an option is to ask for the plugin.
+        by_user = (row for row in rows if not row.endswith(SITE_MARK) and MODEL_MARK not in row)
+        configured = {row.partition(".")[0] for row in by_user}
+        dropped = {key for key, _ in by_site} - {"accelerator"}
+        own = {key: value for key, value in settings.items() if key not in dropped}
+        # A site may leave out the default callbacks; a user who does so shows in no-plugin.
+        own["plugin"] = [
+            name
+            for name in settings["plugin"]
+            if name not in ("progress", "logger")
+            and (["plugin", name] not in by_site or name in configured)
+        ]
+        own["no-plugin"] = [
+            name for name in settings["no-plugin"] if ["no-plugin", name] not in by_site
+        ]
+        return own
+
+    def _ask(self, flag: str, values: Mapping[str, Value]) -> str:
         result = subprocess.run(
-            [*self.line("fit", values), "--print-config"],
+            [*self.line("fit", values), flag],
             cwd=self.cwd,
             env=trial_environment(),
             stdin=subprocess.DEVNULL,
@@ -119,8 +158,7 @@ class Command:
         if result.returncode != 0:
             error = error_in(result.stderr.decode(errors="replace"))
             raise UsageError(error or f"{self.program} ended with status {result.returncode}")
-        settings: Settings = json.loads(result.stdout)
-        return settings
+        return result.stdout.decode(errors="replace")
 
     def for_one_run(self, settings: Settings) -> Settings:
         """A trial's settings without what the search added to them."""

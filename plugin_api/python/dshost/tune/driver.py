@@ -47,7 +47,7 @@ def drive(options: Namespace, url: StorageUrl | None) -> int:
         "space": {key: dimension.to_json() for key, dimension in space.items()},
         "settings": {key: value for key, value in settings.items() if canonical(key) not in space},
     }
-    command = keeping_best(command.with_retention(settings), settings, goal)
+    command = keeping_best(command.for_trials(settings), settings, goal)
 
     directory = SearchDirectory(options.dir)
     name = directory.name_for(definition)
@@ -100,7 +100,7 @@ def keeping_best(command: Command, settings: Settings, goal: Goal) -> Command:
     """The weights that a trial is scored by must still be there when it is tested."""
     if goal.score == "last":
         return command
-    if "ckpt" in settings.get("no-plugin", ()):
+    if "ckpt" in settings["no-plugin"]:
         raise UsageError("--score best needs the ckpt plugin, to keep each trial's best weights")
     top_k = max(1, settings.get("ckpt.top-k", 1))
     flags = as_flags({"ckpt.monitor": goal.metric, "ckpt.mode": goal.mode, "ckpt.top-k": top_k})

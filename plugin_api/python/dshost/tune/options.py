@@ -57,7 +57,7 @@ def make_parser() -> Parser:
         allow_abbrev=False,
     )
     add = parser.add_argument_group("the search").add_argument
-    add("--space", type=path, required=True, metavar="FILE", help="what to vary, in JSON")
+    add("--space", type=path, required=True, metavar="FILE", help="what to vary, in JSON or YAML")
     add("--dir", type=path, required=True, help="where the search and its trials are kept")
     add("--trials", type=whole(1), metavar="N", help="how many in all; a grid's size by default")
     add("--metric", default="val/loss", metavar="NAME", help="what to optimise (val/loss)")

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from dshost.tune.errors import UsageError
 
 Value = bool | int | float | str | None
@@ -19,6 +21,9 @@ MOST_CHOICES = 1000
 DEEPEST = 8
 KINDS = ("uniform", "loguniform", "int", "choice")
 EXAMPLE = '{"optim.lr": {"loguniform": [1e-4, 1e-1]}}'
+YAML_EXAMPLE = "optim.lr: {loguniform: [1e-4, 1e-1]}"
+YAML_WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
+JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 STRING_OR_COMMENT = re.compile(r'"(?:\\.|[^"\\\n])*"?|//[^\n]*|/\*.*?(?:\*/|\Z)', re.DOTALL)
 
 
@@ -53,7 +58,7 @@ Space = dict[str, Dimension]
 
 
 class Pairs(tuple[tuple[str, Any], ...]):
-    """A JSON object with its duplicate keys."""
+    """An object with its duplicate keys."""
 
 
 def canonical(key: str) -> str:
@@ -95,16 +100,57 @@ def parse(path: Path) -> Any:
             raw = file.read(LARGEST_FILE + 1)
         if len(raw) > LARGEST_FILE:
             raise UsageError(f"{path} is larger than 1 MiB, the limit for a space file")
-        text = STRING_OR_COMMENT.sub(blank_comment, raw.decode(json.detect_encoding(raw)))
-        return json.loads(text, object_pairs_hook=Pairs)
+        text = raw.decode(json.detect_encoding(raw))
+        if is_yaml(path, text):
+            return parse_yaml(text, path)
+        return json.loads(STRING_OR_COMMENT.sub(blank_comment, text), object_pairs_hook=Pairs)
     except OSError as error:
         raise UsageError(f"cannot read the space file {path}: {error.strerror}") from None
     except UnicodeDecodeError:
-        raise UsageError(f"{path} is not UTF-8; save it as UTF-8 JSON") from None
+        raise UsageError(f"{path} is not UTF-8; save it as UTF-8") from None
     except RecursionError:
         raise UsageError(f"{path} is nested too deeply") from None
     except ValueError as error:
         raise UsageError(f"{path} is not valid JSON: {error}; write it like {EXAMPLE}") from None
+
+
+def is_yaml(path: Path, text: str) -> bool:
+    """By the rule for config files."""
+    suffix = path.suffix.lower()
+    looks_like_json = text.lstrip().startswith(("{", "/"))
+    return suffix in (".yaml", ".yml") or (suffix != ".json" and not looks_like_json)
+
+
+def parse_yaml(text: str, path: Path) -> Any:
+    try:
+        for event in yaml.parse(text, yaml.BaseLoader):
+            if isinstance(event, yaml.AliasEvent) or getattr(event, "tag", None):
+                raise UsageError(
+                    f"{path}:{event.start_mark.line + 1}: a space file has no aliases or tags; "
+                    "write the value out, in quotes if it begins with * or !"
+                )
+        return from_yaml(yaml.compose(text, yaml.BaseLoader))
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f"{path}:{mark.line + 1}" if mark else path
+        cause = getattr(error, "problem", None) or str(error).splitlines()[0]
+        raise UsageError(
+            f"{place}: not valid YAML: {cause}; write one document like {YAML_EXAMPLE}, with "
+            "quotes around text with special characters"
+        ) from None
+
+
+def from_yaml(node: Any) -> Any:
+    """Keeps duplicate keys. PyYAML's own guesses would make 1e-4 text, `no` false and 010 eight."""
+    if isinstance(node, yaml.MappingNode):
+        return Pairs((str(key.value), from_yaml(value)) for key, value in node.value)
+    if isinstance(node, yaml.SequenceNode):
+        return [from_yaml(item) for item in node.value]
+    if node is None or node.style:
+        return node and node.value
+    if JSON_NUMBER.fullmatch(node.value):
+        return json.loads(node.value)
+    return YAML_WORDS.get(node.value.lower(), node.value)
 
 
 def blank_comment(match: re.Match[str]) -> str:

@@ -124,9 +124,9 @@ class Training(tune.Trainable):  # type: ignore[misc]
         self._process = self._unanswered = None
 
     def _launch(self) -> TrialProcess:
-        settings = self.command.resolve(self._params)
+        settings = self.command.resolve_own(self._params)
         cpus = self.trial_resources.required_resources.get("CPU", 1) if self.trial_resources else 0
         slot = Slot(threads=max(1, int(cpus) // settings["devices"]) if cpus else 0)
         values = self._params | self._start | {"tune.save": True}
-        command = self.command.with_retention(settings)
+        command = self.command.for_trials(settings)
         return TrialProcess(command, values, self._run_dir, wait_for_lock(self._run_dir), slot)
