@@ -57,6 +57,25 @@ std::string holder_of(const Descriptor& lock) {
   return line.substr(0, line.find('\n'));
 }
 
+// Not an error, since a job's script may hold several runs.
+void warn_of_runs_left_behind(const fs::path& fresh) {
+  const auto job_of = [](const fs::path& directory) {
+    const std::string id = directory.filename();
+    return id.substr(0, id.rfind('-'));
+  };
+  std::error_code unreadable;
+  for (const fs::path& other : fs::directory_iterator(fresh.parent_path(), unreadable)) {
+    if (job_of(other) != job_of(fresh) || !fs::exists(other / "checkpoints", unreadable) ||
+        fs::exists(other / "model.safetensors", unreadable)) {
+      continue;
+    }
+    report(DSH_LOG_WARNING,
+           "this requeued job begins a new run, since its unfinished one in " + other.string() +
+               " has other settings. If a config file was edited meanwhile, go on with that run " +
+               "by --config " + shell_quote((other / "config.json").string()) + " alone");
+  }
+}
+
 // A manifest cannot prove that a callback leaves the result alone, so the user hears of each.
 void adopt_site_defaults(const Plan& plan, const fs::path& run_directory) {
   keep_site_record(plan.site_record, run_directory);
@@ -90,6 +109,9 @@ RunDirectory::RunDirectory(const Plan& plan) : path_(intended_run_directory(plan
   try {
     if (placement.process == 0 && !is_set(plan.settings["run-dir"])) {
       create_default(/*must_be_new=*/placement.job_id.empty());
+      if (is_fresh_default_ && placement.restarted && plan.command == "fit") {
+        warn_of_runs_left_behind(path_);
+      }
     }
     // A copy made with `*` has lost the hidden file.
     const bool holds_a_run = fs::exists(path_ / kRunIdFile) || fs::exists(path_ / "checkpoints") ||
