@@ -30,17 +30,25 @@ void add_cadence_of_monitored_metrics(const Context& context, json& result) {
   }
 }
 
+bool may_publish(const Instance& plugin) {
+  const auto callback = find_interface<dsh_callback>(plugin, DSH_CALLBACK);
+  return callback &&
+         (callback->ask(&dsh_callback::subscriptions) & DSH_EVENT_BIT(DSH_EVENT_PUBLISH)) != 0;
+}
+
 // Most callbacks and strategies may come and go. Not so one that averages the weights, say.
 std::set<std::string> plugins_that_alter_the_result(const Context& context) {
   std::set<std::string> names;
   for (const Instance& plugin : context.plugins.all()) {
     if (plugin.kind != "callback") continue;
+    if (may_publish(plugin)) names.insert(plugin.name);
     for (const auto& [setting, value] : context.job.result_settings.items()) {
       if (setting.starts_with(plugin.scope + ".")) names.insert(plugin.name);
     }
   }
   const Instance& strategy = context.plugins.of_kind("strategy");
-  if (require_interface<dsh_strategy>(strategy, DSH_STRATEGY)->diverges != 0) {
+  if (require_interface<dsh_strategy>(strategy, DSH_STRATEGY)->diverges != 0 ||
+      may_publish(strategy)) {
     names.insert(strategy.name);
   }
   return names;

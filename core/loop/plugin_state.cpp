@@ -58,7 +58,29 @@ class PluginState {
     context_->events.emit({.type = type, .state = &table, .checkpoint = &checkpoint}, only);
   }
 
+  // Collective. A tensor with a piece missing would make its whole section unreadable.
+  void check_slices_are_complete() const {
+    using nlohmann::json;
+    for (const std::string& theirs : context_->ranks().gather(json(slices_put_).dump())) {
+      for (const auto& [key, indices] : json::parse(theirs).get<SlicesPut>()) {
+        for (const uint64_t index : indices) require_slice(key, index);
+      }
+    }
+  }
+
  private:
+  using SlicesPut = std::map<std::string, std::set<uint64_t>>;  // the weights, by full key
+
+  void require_slice(const std::string& key, uint64_t index) const {
+    const Weight& weight = network_->at(index);
+    const auto own = slices_put_.find(key);
+    if (weight.slice == nullptr || (own != slices_put_.end() && own->second.contains(index)))
+      return;
+    throw std::runtime_error("another rank put the state '" + key + "' for its slice of '" +
+                             weight.name() + "', and this one did not; the plugin must call " +
+                             "put_slice on every rank that has a slice");
+  }
+
   [[nodiscard]] std::string full_key(int32_t scope, const char* key) const {
     const std::string name = context_->events.listener().scope + "/" + key;
     return scope == DSH_STATE_PER_RANK ? rank_key(context_->run().rank, name) : name;
@@ -100,7 +122,7 @@ class PluginState {
     const std::string name = slice_key(key, weight);
     if (tensor == nullptr) throw std::invalid_argument("the state '" + name + "' is undefined");
     weight.check_fits_slice(borrow(tensor));
-    if (!slices_put_.insert(name).second) {
+    if (!slices_put_[full_key(DSH_STATE_SHARED, key)].insert(index).second) {
       throw std::invalid_argument("the state '" + name + "' was put twice");
     }
     writer.put(name, weight, borrow(tensor));
@@ -142,7 +164,7 @@ class PluginState {
   Context* context_;
   const Network* network_;
   store::Snapshot* target_ = nullptr;
-  std::set<std::string> slices_put_;
+  SlicesPut slices_put_;
   std::map<std::string, store::TensorSet> sources_;  // by section
   std::optional<SliceReader> slices_;
   std::vector<at::Tensor> lent_;
@@ -160,7 +182,9 @@ dsh_checkpoint describe_checkpoint(const store::CheckpointInfo& info,
 
 void save_plugin_state(Context& context, const Network& network, const dsh_checkpoint& checkpoint,
                        store::Snapshot& snapshot) {
-  PluginState(context, network, snapshot).emit(DSH_EVENT_SAVE, checkpoint, nullptr);
+  PluginState state(context, network, snapshot);
+  state.emit(DSH_EVENT_SAVE, checkpoint, nullptr);
+  state.check_slices_are_complete();
 }
 
 void load_plugin_state(Context& context, const Network& network,

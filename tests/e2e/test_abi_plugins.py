@@ -107,6 +107,25 @@ def test_a_callback_reads_publishes_saves_and_exchanges_weights(watched):
     assert torch.equal(weights(watched)["hidden.bias"], weights(watched)["input.bias"])
 
 
+def test_a_callback_that_publishes_cannot_be_dropped_though_it_has_no_options(tmp_path, built):
+    arguments = ["toy", *built, "--max-steps=2"]
+    fit(tmp_path, *arguments, "--plugin=scales", "--stop-at-step=1", status=75)
+    refused = fit(tmp_path, *arguments, status=2)
+    assert 'plugins that alter the result: ["scales"] -> []' in refused.stderr
+
+
+def test_state_that_lacks_a_rank_s_slice_fails_the_save_and_not_the_resume(tmp_path):
+    source = (FROZEN / "plugins" / "scales.c").read_text()
+    source = source.replace("if (tensor) TRY(state->", "if (tensor && run->rank == 0) TRY(state->")
+    (tmp_path / "scales.c").write_text(source)
+    compile_c(tmp_path / "scales.c", tmp_path / "scales.so", "-I", FROZEN / "plugins")
+
+    arguments = ["toy", "--plugin", tmp_path / "scales.so", "--plugin=sharded", "--devices=2"]
+    run = fit(tmp_path / "run", *arguments, "--max-steps=2", "--stop-at-step=1", status=1)
+    assert "the state 'scales/slice' for its slice of 'hidden.weight'" in run.stderr
+    assert run.checkpoints == []
+
+
 def test_media_reaches_a_sink(watched):
     assert notes(watched.directory, "album")[:6] == [
         "words hello",
