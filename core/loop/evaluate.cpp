@@ -23,6 +23,14 @@ json describe(const store::Checkpoint& checkpoint) {
           {"settings", info.loop.at("conditions").at("result")}};
 }
 
+// One of the last step has the final weights, unless a resume then dropped what had published them.
+bool has_the_result(const store::Checkpoint& checkpoint, const json& summary) {
+  const store::CheckpointInfo& info = checkpoint.info();
+  return summary.at("step") == info.step &&
+         (!checkpoint.section_names().contains(kTrainingSection) ||
+          summary.at("conditions").at("result") == info.loop.at("conditions").at("result"));
+}
+
 // Where the weights to evaluate are, and what is known of them. The path is empty for those of
 // --init-from, and with --resume never for untrained ones.
 json find_weights(const Context& context, const RunDirectory& directory) {
@@ -37,10 +45,10 @@ json find_weights(const Context& context, const RunDirectory& directory) {
     return {{"path", ""}};
   }
 
-  // A checkpoint of the last step has the final weights, and the model's own state too.
+  // A checkpoint is preferred to the final weights' file, since it has the model's own state too.
   const auto checkpoint = directory.newest_checkpoint();
   const auto finished = directory.finished_summary();
-  if (finished && (!checkpoint || finished->at("step") != checkpoint->info().step)) {
+  if (finished && (!checkpoint || !has_the_result(*checkpoint, *finished))) {
     return {{"path", run_dir / kModelFile},
             {"step", finished->at("step")},
             {"epoch", finished->at("epoch")},

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
-from harness import BUILD, ROOT, TEST_PLUGINS, dshost, fingerprint, fit
+from harness import BUILD, ROOT, TEST_PLUGINS, Run, dshost, fingerprint, fit
 from twins import Toy, assert_same_weights, in_order, initialised, weights
 
 STEPS = 11
@@ -149,6 +149,14 @@ def test_a_resume_that_forgets_them_is_refused(tmp_path):
     fit(tmp_path, *RUN, *LOCAL_SGD, *EMA, *STOP, status=75)
     refused = fit(tmp_path, *RUN, "--devices=2", status=2)
     assert 'plugins that alter the result: ["ema","local_sgd"] -> []' in refused.stderr
+
+
+def test_validate_takes_the_result_once_the_average_is_dropped_at_the_last_step(tmp_path):
+    averaged = fit(tmp_path, *RUN, *EMA).weights_hash
+    trained = fit(tmp_path, *RUN, "--resume=last", "--allow-changes").weights_hash
+    fit(tmp_path, "validate", "toy", "--model.norm=local")
+    [summary] = tmp_path.glob("validate*/**/summary.json")
+    assert Run(summary.parent).weights_hash == trained != averaged
 
 
 @pytest.mark.slow
