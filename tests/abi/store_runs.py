@@ -29,6 +29,12 @@ RUNS = {
         *("--plugin=sharded", "--devices=2", "--optim.name=adamw", "--optim.eps=1e-3"),
         *("--sched.name=cosine", "--sched.warmup=2"),
     ],
+    # At the stop, the ranks are two steps apart.
+    "diverged": [
+        *("--plugin=local_sgd", "--local_sgd.every=4", "--devices=2", "--model.norm=local"),
+        *("--optim.name=sgd", "--optim.momentum=0.9", "--optim.lr=0.1", "--plugin=ema"),
+        "--ema.decay=0.75",
+    ],
 }
 
 

@@ -36,6 +36,12 @@ def test_no_header_field_constant_or_id_has_changed(current, frozen):
     assert [h for h in FROZEN.rglob("*.h") if not (CURRENT / h.relative_to(FROZEN)).exists()] == []
 
 
+def test_whatever_is_added_comes_with_a_minor_version_and_its_frozen_copy(current):
+    """Or an older host would load a plugin that needs the addition."""
+    minor = current.facts["growing DSH_ABI_MINOR"]
+    assert current.facts == Headers(FROZEN.parents[1] / f"v1.{minor}" / "include").facts
+
+
 def test_every_struct_begins_with_a_size_that_reaches_its_last_field(current):
     fixed = [struct for struct, fields in current.structs.items() if fields[0] != "size"]
     assert sorted(fixed) == ["dsh_manifest_header", "dsh_number"]

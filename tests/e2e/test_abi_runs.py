@@ -15,7 +15,7 @@ from harness import ROOT, Run, dshost, fit
 from twins import assert_same_weights, weights
 
 STORED = ROOT / "tests" / "abi" / "v1.0" / "runs"
-RANKS = {"single": 1, "sharded": 2}
+RANKS = {"single": 1, "sharded": 2, "diverged": 2}
 TOLERANCE = 1e-4
 
 
@@ -56,6 +56,7 @@ def test_it_is_verified_inspected_and_exported(tmp_path, name):
     [
         ("single", []),
         ("sharded", []),
+        ("diverged", []),
         ("sharded", ["--plugin=single", "--devices=1", "--cpu.kernels=libtorch"]),
     ],
 )
