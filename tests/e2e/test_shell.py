@@ -13,6 +13,7 @@ def test_the_man_page_names_every_command_and_flag_and_no_setting_that_is_gone()
     command = ["groff", "-man", "-ww", "-Tascii", "-P-cbou", ROOT / "packaging/man/dshost.1"]
     page = subprocess.run(command, capture_output=True, text=True, check=True)
     assert page.stderr == ""
+    synopsis = page.stdout.split("DESCRIPTION")[0]
     general = dshost("help").stdout
 
     def commands(text):
@@ -21,7 +22,7 @@ def test_the_man_page_names_every_command_and_flag_and_no_setting_that_is_gone()
     def flags(text):
         return set(re.findall(r"--[a-z][-a-z]*(?:\.[-a-z]+)?", text))
 
-    assert commands(page.stdout) == commands(general) > {"fit", "ckpt"}
+    assert commands(synopsis) == commands(general) > {"fit", "ckpt"}
     assert flags(general.split("Settings:")[0]) - {"--model"} <= flags(page.stdout)
     assert flags(page.stdout) <= flags(general + dshost("help", "ckpt").stdout)
 
