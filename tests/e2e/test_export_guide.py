@@ -45,6 +45,9 @@ def test_one_model_goes_there_and_back(tmp_path):
 
 def test_every_option_and_plugin_in_the_tables_exists():
     plugins = json.loads(dshost("plugins", "--json").stdout)
+    # With a CPU-only LibTorch this one is not built.
+    cuda = (ROOT / "plugins/accelerator/cuda/cuda.cpp").read_text()
+    plugins.append(json.loads(re.search(r"DSHOST_PLUGIN\(\w+, (.*)\);", cuda, re.DOTALL)[1]))
     scopes = {"optimizer": "optim", "schedule": "sched", "model": "model"}
     known = set(re.findall(r"--([\w.-]+)", dshost("help").stdout)) | {"ignore", "set", "data"}
     for plugin in plugins:

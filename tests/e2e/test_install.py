@@ -69,9 +69,11 @@ def cpu_half(folder):
     (folder / "lib").mkdir(parents=True)
     listing = run("ldd", LIBTORCH / "lib/libtorch_cpu.so")
     linked = [Path(line.split()[2]) for line in listing.splitlines() if "=> /" in line]
-    for library in [LIBTORCH / "lib/libtorch_cpu.so", *linked]:
-        if library.resolve().is_relative_to(LIBTORCH.parent):
-            (folder / "lib" / library.name).symlink_to(library)
+    # A shared MKL, as conda's LibTorch has, opens its kernels by name from beside itself.
+    for library in {LIBTORCH / "lib/libtorch_cpu.so", *linked, *LIBTORCH.glob("lib/libmkl_*")}:
+        link = folder / "lib" / library.name
+        if library.resolve().is_relative_to(LIBTORCH.parent) and not link.exists():
+            link.symlink_to(library)
     return folder
 
 
