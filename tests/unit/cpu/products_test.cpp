@@ -3,6 +3,8 @@
 #include <ATen/ops/addmm_cpu_dispatch.h>
 #include <ATen/ops/bmm.h>
 #include <ATen/ops/bmm_cpu_dispatch.h>
+#include <ATen/ops/dot.h>
+#include <ATen/ops/dot_cpu_dispatch.h>
 #include <ATen/ops/full.h>
 #include <ATen/ops/linear.h>
 #include <ATen/ops/mm.h>
@@ -239,6 +241,40 @@ TEST_P(OwnProducts, RoundAlikeOnAnyThreads) {
     const at::Tensor bias = at::randn({columns});
     expect_the_same_on_any_threads([&] { return at::addmm(bias, left, right, 1, 0.3); });
   }
+}
+
+TEST_P(OwnProducts, AFewRowsTimesAWideTransposedWeightAreExact) {
+  for (const int64_t rows : {2, 37, 64, 100}) {
+    const at::Tensor left = whole({rows, 1000}, rows == 37);
+    const at::Tensor right = whole({1000, 1301}, true);
+    EXPECT_TRUE(at::mm(left, right).equal(at::cpu::mm(left, right))) << rows;
+    for (const at::Tensor& addend : {whole({1301}), whole({rows, 1}), whole({rows, 1301}, true)}) {
+      EXPECT_TRUE(at::addmm(addend, left, right).equal(at::cpu::addmm(addend, left, right)))
+          << rows << addend.sizes();
+    }
+  }
+}
+
+TEST_P(OwnProducts, DotIsExactAtEveryEdgeAndLeavesTheRestToLibTorch) {
+  for (const int64_t size : {0, 1, 7, 16, 63, 64, 129, 16384, 16385, 200003}) {
+    const at::Tensor left = whole({size});
+    for (const at::Tensor& right : {left, whole({size}), whole({size, 2}).select(1, 1)}) {
+      expect_close(at::dot(left, right), at::cpu::dot(left, right), 0);
+    }
+  }
+  EXPECT_THROW(at::dot(whole({5}), whole({6})), c10::Error);
+  EXPECT_THROW(at::dot(whole({2, 2}), whole({2, 2})), c10::Error);
+  EXPECT_THROW(at::dot(whole({5}), whole({5}).to(at::kDouble)), c10::Error);
+}
+
+TEST_P(OwnProducts, DotRoundsAlikeOnAnyThreadsAndShowsAnOverflow) {
+  const at::Tensor numbers = at::randn({1000003});
+  const at::Tensor others = at::randn({1000003});
+  expect_the_same_on_any_threads([&] { return at::dot(numbers, others); });
+  const at::Tensor exact = numbers.to(at::kDouble);
+  expect_close(at::dot(numbers, numbers), at::cpu::dot(exact, exact).to(at::kFloat), FLT_EPSILON);
+  numbers[-1].fill_(1e20);
+  EXPECT_TRUE(at::dot(numbers, numbers).isinf().item<bool>());
 }
 
 // About three quarters of it are zero.

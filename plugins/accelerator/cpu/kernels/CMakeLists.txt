@@ -1,7 +1,7 @@
 # dshost_add_kernels(NAME LANES FLAG...) makes dshost_kernels_NAME, in the namespace cpu::NAME.
 function(dshost_add_kernels name lanes)
   set(target dshost_kernels_${name})
-  set(sources adam attention gelu layer_norm pack pooling product sparse table tiles)
+  set(sources adam attention dot gelu layer_norm pack pooling product sparse table tiles)
   list(TRANSFORM sources REPLACE ".+" "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/\\0.cpp")
   add_library(${target} STATIC ${sources})
   target_compile_definitions(${target} PRIVATE

@@ -118,14 +118,6 @@ void differentiate_softmax(const Block& block, Output scores, Output gradients,
   }
 }
 
-float dot(const float* left, const float* right, int64_t size) {
-  Vector sum{};
-  for_each_vector(size, [&](int64_t i, int64_t count) {
-    sum += load(left + i, count) * load(right + i, count);
-  });
-  return sum_of_lanes(sum);
-}
-
 }  // namespace
 
 int64_t attention_scratch(const Attention& head) {

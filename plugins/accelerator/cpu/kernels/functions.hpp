@@ -36,10 +36,14 @@ void multiply_skipping_zeros(const Product& block, float* scratch);
 // next.
 void multiply_tiles(const Product& product);
 
-// Copies into rows that are `stride` apart, padded with zeros to whole vectors.
+// Into rows that are `stride` apart. It is quick for a source whose row stride is one.
+void copy(Input source, int64_t rows, int64_t columns, float* target, int64_t stride);
+// Likewise from any source, and pads the rows with zeros to whole vectors.
 void pack(Input source, int64_t rows, int64_t columns, float* target, int64_t stride);
 
 void multiply(const Product& product, float* scratch);
+float dot(const float* left, const float* right, int64_t size);
+
 int64_t attention_scratch(const Attention& head);
 void attend(const Attention& head, float* scratch);
 void attend_backward(const Attention& head, const AttentionGradients& gradients, float* scratch);

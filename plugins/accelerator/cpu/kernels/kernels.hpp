@@ -97,6 +97,7 @@ struct Kernels {
   int64_t lanes;
 
   void (*multiply)(const Product& product, float* scratch);
+  float (*dot)(const float* left, const float* right, int64_t size);
 
   int64_t (*attention_scratch)(const Attention& head);
   void (*attend)(const Attention& head, float* scratch);

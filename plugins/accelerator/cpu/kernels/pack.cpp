@@ -5,23 +5,14 @@
 namespace cpu::DSHOST_ISA {
 namespace {
 
-using Four = float __attribute__((vector_size(16)));
 using Eight = float __attribute__((vector_size(32)));
-
-Eight join(const float* low, const float* high) {
-  Four first;
-  Four second;
-  std::memcpy(&first, low, sizeof first);
-  std::memcpy(&second, high, sizeof second);
-  return __builtin_shufflevector(first, second, 0, 1, 2, 3, 4, 5, 6, 7);
-}
 
 // Eight lines of four become four lines of eight. The loads do the part that crosses a vector's
 // halves, which is the slow kind of shuffle.
 void transpose(const float* source, int64_t source_stride, float* target, int64_t target_stride) {
   std::array<Eight, 4> lines;
   for (int64_t i = 0; i < 4; ++i) {
-    lines[i] = join(source + i * source_stride, source + (i + 4) * source_stride);
+    lines[i] = _mm256_loadu2_m128(source + (i + 4) * source_stride, source + i * source_stride);
   }
   for (int round = 0; round < 2; ++round) {
     const std::array<Eight, 4> before = lines;
@@ -31,21 +22,13 @@ void transpose(const float* source, int64_t source_stride, float* target, int64_
           __builtin_shufflevector(before[i], before[i + 2], 2, 10, 3, 11, 6, 14, 7, 15);
     }
   }
-  for (int64_t i = 0; i < 4; ++i) std::memcpy(target + i * target_stride, &lines[i], sizeof(Eight));
+  // With memcpy or a loop, GCC sends each line through the stack, and in halves.
+  repeat<4>([&](int64_t i) { _mm256_storeu_ps(target + i * target_stride, lines[i]); });
 }
 
 }  // namespace
 
-void pack(Input source, int64_t rows, int64_t columns, float* target, int64_t stride) {
-  if (source.column_stride == 1) {
-    for (int64_t i = 0; i < rows; ++i) {
-      for_each_vector(columns, [&](int64_t j, int64_t count) {
-        store(target + i * stride + j, load(source.data + i * source.row_stride + j, count));
-      });
-    }
-    return;
-  }
-
+void copy(Input source, int64_t rows, int64_t columns, float* target, int64_t stride) {
   const int64_t whole_rows = source.row_stride == 1 ? rows / 4 * 4 : 0;
   const int64_t whole_columns = columns / 8 * 8;
   for (int64_t j = 0; j < whole_columns; j += 8) {
@@ -58,12 +41,26 @@ void pack(Input source, int64_t rows, int64_t columns, float* target, int64_t st
       transpose(lines + i, source.column_stride, target + i * stride + j, stride);
     }
   }
-  const int64_t padded = round_up(columns, kLanes);
-  for (int64_t i = whole_columns == padded ? whole_rows : 0; i < rows; ++i) {
-    for (int64_t j = i < whole_rows ? whole_columns : 0; j < padded; ++j) {
-      target[i * stride + j] = j < columns ? *from(source, i, j).data : 0;
+  for (int64_t i = whole_columns == columns ? whole_rows : 0; i < rows; ++i) {
+    for (int64_t j = i < whole_rows ? whole_columns : 0; j < columns; ++j) {
+      target[i * stride + j] = *from(source, i, j).data;
     }
   }
+}
+
+void pack(Input source, int64_t rows, int64_t columns, float* target, int64_t stride) {
+  if (source.column_stride == 1) {
+    for (int64_t i = 0; i < rows; ++i) {
+      for_each_vector(columns, [&](int64_t j, int64_t count) {
+        store(target + i * stride + j, load(source.data + i * source.row_stride + j, count));
+      });
+    }
+    return;
+  }
+  if (const int64_t last = columns / kLanes * kLanes; last < columns) {
+    for (int64_t i = 0; i < rows; ++i) store(target + i * stride + last, Vector{});
+  }
+  copy(source, rows, columns, target, stride);
 }
 
 }  // namespace cpu::DSHOST_ISA

@@ -10,12 +10,16 @@ constexpr int64_t kBlockFloats = int64_t{64} << 10U;  // half of the smallest le
 constexpr int64_t kBandRows = 48;
 constexpr int64_t kBandStride =
     kDeepestBlock + 16;  // so that its rows fall in different cache sets
-static_assert(kBlockFloats + kBandStride * kBandRows <= kProductScratch);
+constexpr int64_t kStagingOffset = kBlockFloats + kBandStride * kBandRows;
+constexpr int64_t kStagingFloats = int64_t{32} << 10U;
+static_assert(kStagingOffset + kStagingFloats <= kProductScratch);
 
-// Transposing a small result, once for each block of `depth`, costs less than transposing a large
-// right operand.
+// Transposing a small result costs less than transposing a large right operand. Such a result has
+// fewer rows than a quarter of `depth`.
+
 bool is_cheaper_transposed(const Product& p, int64_t depth) {
-  return p.right.column_stride != 1 && p.right.row_stride == 1 &&
+  return p.right.column_stride != 1 && p.right.row_stride == 1 && p.result.column_stride == 1 &&
+
          4 * p.rows * p.columns < depth * (p.columns - round_up(p.rows, kLanes));
 }
 
@@ -82,14 +86,32 @@ void for_each_block(const Product& whole, int64_t depth, const Visit& visit) {
   }
 }
 
-void multiply_dense(const Product& product, int64_t depth, float* scratch) {
-  const Product whole = is_cheaper_transposed(product, depth) ? as_transposed(product) : product;
+void multiply_dense(const Product& whole, int64_t depth, float* scratch) {
   const int64_t columns = kTileColumns * even_size(parts_of(whole.columns, kTileColumns),
                                                    kBlockFloats / (depth * kTileColumns));
   for (int64_t column = 0; column < whole.columns; column += columns) {
     Product part = part_of(whole, 0, column, 0);
     part.columns = least(columns, part.columns);
     for_each_block(part, depth, [=](const Product& block) { multiply_block(block, scratch); });
+  }
+}
+
+// The transposed result is built up in the scratch space, where its rows are consecutive.
+void multiply_transposed(const Product& product, int64_t depth, float* scratch) {
+  const Output staged{scratch + kStagingOffset, round_up(product.rows, kLanes), 1};
+  const int64_t columns = even_size(product.columns, kStagingFloats / staged.row_stride);
+  for (int64_t column = 0; column < product.columns; column += columns) {
+    Product part = part_of(product, 0, column, 0);
+    part.columns = least(columns, part.columns);
+    Product turned = as_transposed(part);
+    turned.result = staged;
+    if (turned.addend.data != nullptr) {
+      pack(turned.addend, turned.rows, turned.columns, staged.data, staged.row_stride);
+      turned.addend = as_input(staged);
+    }
+    multiply_dense(turned, depth, scratch);
+    copy(transposed(as_input(staged)), part.rows, part.columns, part.result.data,
+         part.result.row_stride);
   }
 }
 
@@ -104,9 +126,9 @@ void multiply(const Product& product, float* scratch) {
     for_each_block(sparse, depth,
                    [=](const Product& block) { multiply_skipping_zeros(block, scratch); });
   }
-  if (sparse.columns < product.columns) {
-    multiply_dense(part_of(product, 0, sparse.columns, 0), depth, scratch);
-  }
+  if (sparse.columns == product.columns) return;
+  const Product rest = part_of(product, 0, sparse.columns, 0);
+  (is_cheaper_transposed(rest, depth) ? multiply_transposed : multiply_dense)(rest, depth, scratch);
 }
 
 }  // namespace cpu::DSHOST_ISA

@@ -7,6 +7,6 @@ target_link_libraries(dshost_onednn PRIVATE ${CMAKE_DL_LIBS})
 # must be those of LibTorch's own runtime.
 find_library(DSHOST_OPENMP_LIBRARY NAMES libgomp.so.1 HINTS ${LibTorch_LIBRARY_DIR} REQUIRED)
 add_library(dshost_operators STATIC
-  attention.cpp elementwise.cpp layers.cpp linear.cpp operators.cpp products.cpp)
+  attention.cpp dot.cpp elementwise.cpp layers.cpp linear.cpp operators.cpp products.cpp)
 target_compile_options(dshost_operators PRIVATE -fopenmp)
 target_link_libraries(dshost_operators PUBLIC LibTorch::cpu PRIVATE dshost_onednn ${DSHOST_OPENMP_LIBRARY})

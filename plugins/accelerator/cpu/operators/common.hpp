@@ -11,6 +11,7 @@ namespace cpu {
 
 void replace_products(torch::Library& library, Choice choice);
 void replace_linear(torch::Library& autograd_library, Choice choice);
+void replace_dot(torch::Library& library, const Kernels& kernels);
 void replace_attention(torch::Library& library, const Kernels& kernels);
 void replace_elementwise(torch::Library& library, const Kernels& kernels);
 void replace_layers(torch::Library& library, const Kernels& kernels);

@@ -37,6 +37,7 @@ std::shared_ptr<void> replace_operators(Choice choice) {
     replace_linear(libraries->autograd, choice);
   }
   if (choice.kernels != nullptr) {
+    replace_dot(libraries->kernels, *choice.kernels);
     replace_attention(libraries->kernels, *choice.kernels);
     replace_elementwise(libraries->kernels, *choice.kernels);
     replace_layers(libraries->kernels, *choice.kernels);
