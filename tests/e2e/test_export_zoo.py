@@ -77,9 +77,13 @@ def test_a_language_models_loss_is_weighted_by_its_tokens(small_gpt2, tmp_path):
     assert split.series("train/loss") == pytest.approx(whole.series("train/loss"), abs=1e-4)
 
 
-def test_two_threads_give_the_same_bits_each_time(small_gpt2, tmp_path):
-    runs = [small_gpt2.fit(tmp_path / name, "--max-steps", 4, "--threads", 2) for name in "ab"]
-    assert runs[0].weights_hash == runs[1].weights_hash
+def test_two_threads_give_the_same_bits_each_time_and_the_losses_of_one(small_gpt2, tmp_path):
+    alone, first, second = (
+        small_gpt2.fit(tmp_path / name, "--max-steps", 4, "--log-every", 1, "--threads", threads)
+        for name, threads in [("alone", 1), ("first", 2), ("second", 2)]
+    )
+    assert first.weights_hash == second.weights_hash
+    assert first.series("train/loss") == pytest.approx(alone.series("train/loss"), abs=1e-5)
 
 
 def test_a_sequence_longer_than_the_models_positions_fails_the_run(small_gpt2, tmp_path):

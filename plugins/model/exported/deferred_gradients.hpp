@@ -1,7 +1,7 @@
 // Hands gradients that were computed outside autograd to the strategy, by way of autograd.
 #pragma once
 
-#include <torch/csrc/autograd/custom_function.h>
+#include <ATen/core/ivalue.h>
 
 #include <functional>
 
@@ -14,24 +14,23 @@ namespace exported {
 //
 // A compiled step runs forward and backward as one, and must know the seed, which holds fp16's loss
 // scale. So all of it waits until the core asks for the backward pass.
-struct DeferredGradients : torch::autograd::Function<DeferredGradients> {
-  struct Compute : torch::CustomClassHolder {
-    explicit Compute(std::function<Tensors(const at::Tensor& seed)> body) : body(std::move(body)) {}
-    std::function<Tensors(const at::Tensor& seed)> body;
+class DeferredGradients {
+ public:
+  using Compute = std::function<Tensors(const at::Tensor& seed)>;
+
+  explicit DeferredGradients(at::TensorList parameters);
+
+  // Every step gets the same term: building one would slow a small model down.
+  const at::Tensor& term(Compute compute);
+
+ private:
+  struct Function;
+  struct Latest : torch::CustomClassHolder {
+    Compute compute;
   };
 
-  static at::Tensor forward(torch::autograd::AutogradContext* context, at::TensorList parameters,
-                            const c10::intrusive_ptr<Compute>& compute) {
-    context->saved_data["compute"] = c10::IValue::make_capsule(compute);
-    return parameters.front().new_zeros({});
-  }
-
-  static Tensors backward(torch::autograd::AutogradContext* context, const Tensors& seeds) {
-    const auto compute = context->saved_data["compute"].toCapsule();
-    Tensors gradients = dynamic_cast<Compute&>(*compute).body(seeds.front());
-    gradients.emplace_back();  // for `compute`
-    return gradients;
-  }
+  c10::intrusive_ptr<Latest> latest_ = c10::make_intrusive<Latest>();
+  at::Tensor term_;
 };
 
 }  // namespace exported

@@ -7,6 +7,7 @@
 
 #include <array>
 #include <dshost/sdk/model.hpp>
+#include <map>
 
 #include "deferred_gradients.hpp"
 #include "gpu.hpp"
@@ -74,14 +75,11 @@ class Exported final : public dshost::Model {
     };
 
     if (step.training()) {
-      Tensors parameters;
-      for (const size_t position : spec.gradients) parameters.push_back(weights_.at(position));
-      const auto compute = [&](const at::Tensor& seed) {
+      step.backward(gradients_of(spec).term([&](const at::Tensor& seed) {
         run_graph(seed);
         return take_gradients(outputs);
-      };
-      step.backward(DeferredGradients::apply(
-          at::TensorList(parameters), c10::make_intrusive<DeferredGradients::Compute>(compute)));
+      }));
+
     } else {
       run_graph(unit_seed_);
     }
@@ -158,6 +156,15 @@ class Exported final : public dshost::Model {
     throw UsageError(graphs.front().spec().misfit(shapes));
   }
 
+  DeferredGradients& gradients_of(const GraphSpec& spec) {
+    if (!gradients_.contains(&spec)) {
+      Tensors parameters;
+      for (const size_t position : spec.gradients) parameters.push_back(weights_.at(position));
+      gradients_.emplace(&spec, parameters);
+    }
+    return gradients_.at(&spec);
+  }
+
   [[nodiscard]] at::Tensor clock() const {
     return at::tensor({run().progress->step, run().progress->epoch}, at::kLong)
         .to(device_, at::kLong, /*non_blocking=*/true);
@@ -191,6 +198,7 @@ class Exported final : public dshost::Model {
   Tensors weights_;
   at::Tensor unit_seed_;
   std::array<std::vector<Graph>, kSplitNames.size()> graphs_;
+  std::map<const GraphSpec*, DeferredGradients> gradients_;
 };
 
 }  // namespace

@@ -15,6 +15,7 @@ import torch._inductor
 import torch.utils.deterministic
 from torch import Tensor
 from torch._inductor import cpp_builder, cpu_vec_isa, decomposition, lowering
+from torch._inductor.codegen.cpp import KernelGroup
 from torch.fx import GraphModule
 from torchgen.aoti.fallback_ops import inductor_fallback_ops  # type: ignore[import-untyped]
 
@@ -41,6 +42,20 @@ _OPTIONS = {
 }
 # Draws must keep their order too.
 _IN_ORDER = {"reorder_for_locality": False, "reorder_for_peak_memory": False}
+
+
+_PARALLEL_REGION = """\
+#ifndef DSHOST_PARALLEL_REGION
+#define DSHOST_PARALLEL_REGION
+#include <omp.h>
+extern "C" void __real_GOMP_parallel(void (*)(void*), void*, unsigned, unsigned);
+extern "C" __attribute__((visibility("hidden"))) void __wrap_GOMP_parallel(
+    void (*region)(void*), void* data, unsigned threads, unsigned flags) {
+  if (omp_get_max_threads() == 1) return region(data);
+  __real_GOMP_parallel(region, data, threads, flags);
+}
+#endif
+"""
 
 
 @dataclass
@@ -113,6 +128,28 @@ def _without_atomic_sums() -> Iterator[None]:
 
 
 @contextmanager
+def _without_teams_of_one() -> Iterator[None]:
+    """GNU OpenMP makes a system call at every barrier, even for a team of one thread. With no team
+    at all, the same code makes none."""
+    source_of = KernelGroup.codegen_group
+    flags_of = cpp_builder._get_optimization_cflags
+
+    def source(*arguments: Any, **options: Any) -> str:
+        kernel = source_of(*arguments, **options)
+        return kernel and _PARALLEL_REGION + kernel
+
+    def flags(*arguments: Any, **options: Any) -> tuple[list[str], list[str]]:
+        compiling, linking = flags_of(*arguments, **options)
+        return compiling, [*linking, "Wl,--wrap=GOMP_parallel"]
+
+    with (
+        mock.patch.object(KernelGroup, "codegen_group", source),
+        mock.patch.object(cpp_builder, "_get_optimization_cflags", flags),
+    ):
+        yield
+
+
+@contextmanager
 def _built_for(processor: Processor) -> Iterator[None]:
     """Inductor would use all that this very processor has, and link LibTorch's CUDA half."""
     native = cpp_builder._get_optimization_cflags
@@ -168,6 +205,8 @@ def compile_graph(
         if device == "cpu":
             stack.enter_context(_through_the_dispatcher())
             stack.enter_context(_without_atomic_sums())
+            stack.enter_context(_without_teams_of_one())
+
         written = torch._inductor.aot_compile(graph, tuple(inputs), options=options)
     assert isinstance(written, list)
     paths = [Path(file) for file in written if isinstance(file, str)]
