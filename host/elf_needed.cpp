@@ -1,42 +1,25 @@
 #include "host/elf_needed.hpp"
 
-#include <elf.h>
-
 #include <algorithm>
-#include <fstream>
+#include <dshost/sdk/mapped_file.hpp>
+
+#include "host/elf_bytes.hpp"
 
 namespace dshost::host {
 namespace {
 
-// Zeros if it lies beyond the file, which ends every table below.
-template <class Record>
-Record read_at(std::istream& file, uint64_t offset) {
-  Record record{};
-  file.seekg(static_cast<std::streamoff>(offset));
-  return file.read(reinterpret_cast<char*>(&record), sizeof(record)) ? record : Record{};
-}
-
-std::vector<Elf64_Phdr> read_segments(std::istream& file) {
-  const auto header = read_at<Elf64_Ehdr>(file, 0);
-  std::vector<Elf64_Phdr> segments(header.e_phnum);
-  for (size_t index = 0; index < segments.size(); ++index) {
-    segments[index] = read_at<Elf64_Phdr>(file, header.e_phoff + index * sizeof(Elf64_Phdr));
-  }
-  return segments;
-}
-
-}  // namespace
-
-std::vector<std::string> needed_libraries(const std::filesystem::path& library) {
-  std::ifstream file(library, std::ios::binary);
-  const std::vector<Elf64_Phdr> segments = read_segments(file);
+// By segments, as the loader does: a library need not have sections.
+std::vector<std::string> read_needed(elf::Bytes file) {
+  const std::vector<Elf64_Phdr> segments = elf::segments_of(file);
+  const auto contents = [&](const Elf64_Phdr& segment) {
+    return elf::slice(file, segment.p_offset, segment.p_filesz, "a segment");
+  };
   const auto dynamic = std::ranges::find(segments, Elf64_Word{PT_DYNAMIC}, &Elf64_Phdr::p_type);
   if (dynamic == segments.end()) return {};
 
   uint64_t strings = 0;  // an address, not a place in the file
   std::vector<uint64_t> offsets;
-  for (uint64_t at = 0; at < dynamic->p_filesz; at += sizeof(Elf64_Dyn)) {
-    const auto entry = read_at<Elf64_Dyn>(file, dynamic->p_offset + at);
+  for (const Elf64_Dyn& entry : elf::records<Elf64_Dyn>(contents(*dynamic))) {
     if (entry.d_tag == DT_NULL) break;
     if (entry.d_tag == DT_STRTAB) strings = entry.d_un.d_ptr;
     if (entry.d_tag == DT_NEEDED) offsets.push_back(entry.d_un.d_val);
@@ -46,12 +29,21 @@ std::vector<std::string> needed_libraries(const std::filesystem::path& library) 
   });
   if (holder == segments.end()) return {};
 
+  const elf::Bytes table = contents(*holder).subspan(strings - holder->p_vaddr);
   std::vector<std::string> names;
-  for (const uint64_t offset : offsets) {
-    file.seekg(static_cast<std::streamoff>(strings - holder->p_vaddr + holder->p_offset + offset));
-    if (std::string name; std::getline(file, name, '\0')) names.push_back(std::move(name));
-  }
+  names.reserve(offsets.size());
+  for (const uint64_t offset : offsets) names.push_back(elf::name_at(table, offset));
   return names;
+}
+
+}  // namespace
+
+std::vector<std::string> needed_libraries(const std::filesystem::path& library) {
+  try {
+    return read_needed(MappedFile(library).bytes());
+  } catch (const std::runtime_error&) {
+    return {};
+  }
 }
 
 }  // namespace dshost::host

@@ -7,7 +7,7 @@
 
 namespace dshost::host {
 
-// Its DT_NEEDED entries, in order. What is damaged is left out, for the loader to complain of.
+// Its DT_NEEDED entries, in order. A damaged file has none: the loader will complain of it.
 std::vector<std::string> needed_libraries(const std::filesystem::path& library);
 
 }  // namespace dshost::host

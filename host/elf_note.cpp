@@ -71,16 +71,15 @@ ManifestNote decode(Bytes descriptor) {
 
 ManifestNote find_manifest_note(Bytes file) {
   const Elf64_Ehdr header = read_header(file);
-  const Bytes segments =
-      slice(file, header.e_phoff, header.e_phnum * sizeof(Elf64_Phdr), "the program header table");
+  const std::vector<Elf64_Phdr> segments = elf::segments_of(file);
+
   // The loader would not miss this table, but it ends the file, so any truncation cuts it.
   slice(file, header.e_shoff, uint64_t{header.e_shnum} * header.e_shentsize,
         "the section header table");
 
   std::optional<Bytes> descriptor;
   size_t note_bytes = 0;
-  for (size_t at = 0; at < segments.size(); at += sizeof(Elf64_Phdr)) {
-    const auto segment = load<Elf64_Phdr>(segments.subspan(at));
+  for (const Elf64_Phdr& segment : segments) {
     if (segment.p_filesz == 0) continue;
     const Bytes contents = slice(file, segment.p_offset, segment.p_filesz, "a segment");
     if (segment.p_type != PT_NOTE || descriptor) continue;

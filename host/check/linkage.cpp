@@ -11,21 +11,12 @@ namespace dshost::host::check {
 namespace {
 
 using elf::Bytes;
-
-template <class Record>
-std::vector<Record> records(Bytes bytes) {
-  std::vector<Record> list;
-  for (; bytes.size() >= sizeof(Record); bytes = bytes.subspan(sizeof(Record))) {
-    list.push_back(elf::load<Record>(bytes));
-  }
-  return list;
-}
+using elf::records;
 
 class Sections {
  public:
   explicit Sections(Bytes file) : file_(file) {
-    const auto header =
-        elf::load<Elf64_Ehdr>(elf::slice(file, 0, sizeof(Elf64_Ehdr), "the header"));
+    const Elf64_Ehdr header = elf::header_of(file);
     headers_ = records<Elf64_Shdr>(elf::slice(
         file, header.e_shoff, header.e_shnum * sizeof(Elf64_Shdr), "the section header table"));
     if (find(SHT_DYNSYM) == nullptr) elf::damaged("it has no section of dynamic symbols");
@@ -39,10 +30,7 @@ class Sections {
 
   std::string name_at(uint64_t offset) const {
     const uint32_t index = find(SHT_DYNSYM)->sh_link;
-    const Bytes names = index < headers_.size() ? contents(headers_[index]) : Bytes();
-    if (offset >= names.size()) elf::damaged("a name lies outside its table");
-    const auto* start = reinterpret_cast<const char*>(&names[offset]);
-    return {start, ::strnlen(start, names.size() - offset)};
+    return elf::name_at(index < headers_.size() ? contents(headers_[index]) : Bytes(), offset);
   }
 
  private:
