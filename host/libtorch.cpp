@@ -1,6 +1,8 @@
 #include "host/libtorch.hpp"
 
 #include <dlfcn.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -84,6 +86,12 @@ void open_libtorch_for(const PluginFile& file, const Installation& installation)
                      ": " + cause + "; " + fix +
                      (file.manifest.name == "cuda" ? ", or pass --accelerator cpu" : ""));
   }
+}
+
+void remove_openmp_file_of(pid_t process) {
+  const std::string name =
+      "/__KMP_REGISTERED_LIB_" + std::to_string(process) + "_" + std::to_string(::getuid());
+  ::shm_unlink(name.c_str());
 }
 
 }  // namespace dshost::host

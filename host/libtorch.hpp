@@ -2,6 +2,8 @@
 // loader then gives those to every plugin that asks for them by name, whatever its own search path.
 #pragma once
 
+#include <sys/types.h>
+
 #include "host/registry.hpp"
 
 namespace dshost::host {
@@ -9,5 +11,9 @@ namespace dshost::host {
 // Opens the parts of LibTorch that the file links, if any, and checks their release against its
 // stamp. They are the site's, else the packaged ones, else the system's. Throws UsageError.
 void open_libtorch_for(const PluginFile& file, const Installation& installation);
+
+// LLVM's OpenMP, which conda's LibTorch uses, keeps a file in /dev/shm for each process, and only
+// its destructor removes that. No rank runs destructors.
+void remove_openmp_file_of(pid_t process);
 
 }  // namespace dshost::host

@@ -8,6 +8,7 @@
 #include <cstring>
 #include <tuple>
 
+#include "host/libtorch.hpp"
 #include "host/log.hpp"
 #include "host/rank.hpp"
 #include "host/restart.hpp"
@@ -149,6 +150,8 @@ class Supervisor {
   }
 
   void record_end(const Child& child, int status, bool was_killed) {
+    remove_openmp_file_of(child.pid);
+
     RankEnd end = read_page(child);
     end.exit_status = WIFEXITED(status) ? WEXITSTATUS(status) : 0;
     end.signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0;

@@ -76,6 +76,7 @@ int run_probe(const std::string& program, const Names& operands, const StopSigna
   }
   const PluginRef file = Registry::scan(installation.core, {installation.plugins}).get(operands[1]);
   (operands[0] == "load" ? probe_load : probe_entry)(*file);
+  remove_openmp_file_of(::getpid());
   ::_exit(kProbePassed);  // as a rank does, without destructors
 }
 

@@ -77,3 +77,11 @@ def test_a_stopped_run_goes_on_after_an_upgrade_and_warns(use, tmp_path):
     resumed = fit(tmp_path / "run", *job)
     assert re.search(f"warning:.*{re.escape(old.libtorch)}", resumed.stderr)
     assert resumed.series("train/loss") == pytest.approx(unbroken.series("train/loss"), abs=1e-4)
+
+
+def test_ranks_and_checks_leave_nothing_in_shared_memory(use, tmp_path):
+    second, shared = use("second"), Path("/dev/shm")
+    before = set(shared.iterdir())
+    fit(tmp_path / "run", "--devices", 2, "--max-steps", 3, "toy")
+    dshost("check", second.folder / "lib/dshost/ddp.so", cwd=tmp_path)
+    assert set(shared.iterdir()) <= before
