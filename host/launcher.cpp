@@ -3,6 +3,7 @@
 #include <cstdlib>
 
 #include "core/store/durable_file.hpp"
+#include "core/store/run_files.hpp"
 #include "host/discovery.hpp"
 #include "host/log.hpp"
 #include "host/nodes.hpp"
@@ -44,7 +45,7 @@ void write_summary(const Failure& failure, const RankEnd& leader, const RunDirec
                                {"epoch", leader.epoch},
                                {"samples", leader.samples},
                                {"error", failure.report}};
-  store::replace_file(directory.output() / "summary.json",
+  store::replace_file(directory.output() / kSummaryFile,
                       summary.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) + "\n");
 }
 

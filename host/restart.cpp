@@ -6,6 +6,7 @@
 
 #include "core/job.hpp"
 #include "core/store/durable_file.hpp"
+#include "core/store/run_files.hpp"
 #include "host/error.hpp"
 
 namespace dshost::host {
@@ -35,8 +36,8 @@ bool is_recorded(const std::string& beginning, const RunDirectory& directory) {
 void resume_from_newest(Plan& plan, const RunDirectory& directory) {
   // Until the run has a checkpoint or a result of its own, one that the user named is the newest.
   const bool keeps_named = is_path(plan.settings.text("resume")) &&
-                           !exists(directory.path() / "checkpoints" / "last") &&
-                           !exists(directory.path() / "model.safetensors");
+                           !exists(directory.path() / kCheckpointsFolder / "last") &&
+                           !exists(directory.path() / kModelFile);
   if (plan.command == "fit" && !keeps_named) plan.settings.set("resume", std::string("auto"));
 }
 
@@ -55,7 +56,7 @@ void resume_after_requeue(Plan& plan, const RunDirectory& directory) {
   if (!plan.topology.placement.restarted || beginning.empty()) return;
   // Where there is no run, `auto` differs only in looking for one that was lost with its directory.
   if (plan.settings.text("resume") == "never" && !exists(directory.path() / kRunIdFile) &&
-      !exists(directory.path() / "checkpoints") && !exists(directory.path() / "summary.json")) {
+      !exists(directory.path() / kCheckpointsFolder) && !exists(directory.path() / kSummaryFile)) {
     record_beginning(plan, directory);
   }
   if (is_recorded(beginning, directory)) resume_from_newest(plan, directory);

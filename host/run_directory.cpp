@@ -10,6 +10,7 @@
 #include <sstream>
 
 #include "core/job.hpp"
+#include "core/store/run_files.hpp"
 #include "host/config/site.hpp"
 #include "host/config/site_record.hpp"
 #include "host/error.hpp"
@@ -65,8 +66,8 @@ void warn_of_runs_left_behind(const fs::path& fresh) {
   };
   std::error_code unreadable;
   for (const fs::path& other : fs::directory_iterator(fresh.parent_path(), unreadable)) {
-    if (job_of(other) != job_of(fresh) || !fs::exists(other / "checkpoints", unreadable) ||
-        fs::exists(other / "model.safetensors", unreadable)) {
+    if (job_of(other) != job_of(fresh) || !fs::exists(other / kCheckpointsFolder, unreadable) ||
+        fs::exists(other / kModelFile, unreadable)) {
       continue;
     }
     report(DSH_LOG_WARNING,
@@ -114,8 +115,9 @@ RunDirectory::RunDirectory(const Plan& plan) : path_(intended_run_directory(plan
       }
     }
     // A copy made with `*` has lost the hidden file.
-    const bool holds_a_run = fs::exists(path_ / kRunIdFile) || fs::exists(path_ / "checkpoints") ||
-                             fs::exists(path_ / "model.safetensors");
+    const bool holds_a_run = fs::exists(path_ / kRunIdFile) ||
+                             fs::exists(path_ / kCheckpointsFolder) ||
+                             fs::exists(path_ / kModelFile);
     const bool evaluates_a_run = plan.command != "fit" && holds_a_run;
     output_ = evaluates_a_run ? path_ / plan.command : path_;
     fs::create_directories(output_);

@@ -5,6 +5,7 @@
 #include "core/job.hpp"
 #include "core/loop/plugin_state.hpp"
 #include "core/store/durable_file.hpp"
+#include "core/store/run_files.hpp"
 
 namespace dshost {
 namespace {
@@ -19,7 +20,7 @@ std::string receipt_key(int64_t serial, int32_t rank) {
 
 CheckpointWriter::CheckpointWriter(Context& context)
     : context_(&context),
-      store_(context.job.run_dir / "checkpoints"),
+      store_(context.job.run_dir / kCheckpointsFolder),
       service_(*this, context.host,
                {.size = DSH_CHECKPOINTS_SIZE,
                 .list = CheckpointsService::serve<&CheckpointWriter::list>,

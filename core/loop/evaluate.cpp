@@ -8,6 +8,7 @@
 #include "core/loop/run_directory.hpp"
 #include "core/loop/sections.hpp"
 #include "core/loop/weight_files.hpp"
+#include "core/store/run_files.hpp"
 
 namespace dshost {
 namespace {

@@ -9,6 +9,7 @@
 #include "core/loop/views.hpp"
 #include "core/store/durable_file.hpp"
 #include "core/store/layout.hpp"
+#include "core/store/run_files.hpp"
 
 namespace dshost {
 namespace {
@@ -17,11 +18,12 @@ namespace fs = std::filesystem;
 using nlohmann::json;
 
 constexpr const char* kConfigFile = "config.json";
-constexpr const char* kSummaryFile = "summary.json";
+
 constexpr const char* kHistoryFile = "metrics.jsonl";
-constexpr const char* kCheckpoints = "checkpoints";
+
 // Only these and the views are ever moved: the directory may hold the user's own files.
-constexpr std::array kRunFiles{kSummaryFile, kCheckpoints, kModelFile, kHistoryFile, kConfigFile};
+constexpr std::array kRunFiles{kSummaryFile, kCheckpointsFolder, kModelFile, kHistoryFile,
+                               kConfigFile};
 
 std::string read_text(const fs::path& path) {
   std::ostringstream text;
@@ -60,7 +62,7 @@ fs::path unused_path(const fs::path& folder, const std::string& stem) {
 }  // namespace
 
 RunDirectory::RunDirectory(const Context& context)
-    : context_(&context), path_(context.job.run_dir), store_(path_ / kCheckpoints) {}
+    : context_(&context), path_(context.job.run_dir), store_(path_ / kCheckpointsFolder) {}
 
 std::optional<json> RunDirectory::finished_summary() const {
   json summary = json::parse(read_text(path_ / kSummaryFile), nullptr, /*allow_exceptions=*/false);
@@ -76,8 +78,8 @@ std::optional<store::Checkpoint> RunDirectory::find_checkpoint() const {
   }
 
   fs::path path =
-      resume == "best" || resume == "last" ? path_ / kCheckpoints / resume : fs::path(resume);
-  if (fs::exists(path / kCheckpoints)) path /= fs::path(kCheckpoints) / "last";
+      resume == "best" || resume == "last" ? path_ / kCheckpointsFolder / resume : fs::path(resume);
+  if (fs::exists(path / kCheckpointsFolder)) path /= fs::path(kCheckpointsFolder) / "last";
   if (!fs::is_directory(path)) {
     throw UsageError("--resume: there is no checkpoint at " + path.string() +
                      (fs::exists(path) ? "; for a file of weights, use --init-from" : ""));
@@ -115,7 +117,7 @@ bool RunDirectory::is_unused() const {
 
 // The same command, dead before its first checkpoint: starting again makes all of it anew.
 bool RunDirectory::holds_only_an_earlier_attempt() const {
-  return !has_content(path_ / kCheckpoints) && !fs::exists(path_ / kModelFile) &&
+  return !has_content(path_ / kCheckpointsFolder) && !fs::exists(path_ / kModelFile) &&
          read_text(path_ / kConfigFile) == settings_text();
 }
 
@@ -130,7 +132,7 @@ std::string RunDirectory::claim_for_training(const store::Checkpoint* checkpoint
     if (!is_unused() && (checkpoint != nullptr || !holds_only_an_earlier_attempt()))
       set_aside_run();
     if (checkpoint != nullptr) {
-      fs::create_directories(path_ / kCheckpoints);
+      fs::create_directories(path_ / kCheckpointsFolder);
       fs::rename(incoming, store_.path_of(checkpoint->info().step));
       store_.link("last", checkpoint->info().step);
     }
@@ -174,7 +176,7 @@ void RunDirectory::set_aside_run() const {
 
 // A run that goes back writes another future. The one that it had is kept.
 void RunDirectory::set_aside_future(int64_t step) const {
-  const auto steps = store::find_steps(path_ / kCheckpoints);
+  const auto steps = store::find_steps(path_ / kCheckpointsFolder);
   const auto summary = finished_summary();
   const bool had_finished_later = summary && summary->at("step") > step;
   if (steps.upper_bound(step) == steps.end() && !had_finished_later) return;

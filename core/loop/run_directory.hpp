@@ -11,8 +11,6 @@
 
 namespace dshost {
 
-inline constexpr const char* kModelFile = "model.safetensors";
-
 class RunDirectory {
  public:
   explicit RunDirectory(const Context& context);

@@ -8,6 +8,7 @@
 #include "core/loop/limits.hpp"
 #include "core/store/layout.hpp"
 #include "core/store/restoration.hpp"
+#include "core/store/run_files.hpp"
 
 namespace dshost {
 namespace {
@@ -69,7 +70,7 @@ bool resumes_its_own(const Context& context) {
 }
 
 bool has_nothing_to_resume(const Context& context, const RunDirectory& directory) {
-  return store::find_steps(context.job.run_dir / "checkpoints").empty() &&
+  return store::find_steps(context.job.run_dir / kCheckpointsFolder).empty() &&
          !directory.finished_summary();
 }
 

@@ -4,6 +4,8 @@
 #include <charconv>
 #include <system_error>
 
+#include "core/store/run_files.hpp"
+
 namespace dshost::store {
 namespace {
 
@@ -80,7 +82,7 @@ std::vector<fs::path> find_checkpoints(const fs::path& path) {
       parse_step_name(fs::canonical(path).filename().string())) {
     return {path};
   }
-  const fs::path nested = path / "checkpoints";
+  const fs::path nested = path / kCheckpointsFolder;
   std::vector<fs::path> found;
   for (const auto& [step, folder] : find_steps(fs::is_directory(nested) ? nested : path)) {
     found.push_back(folder);

@@ -5,6 +5,7 @@
 
 #include "core/store/checkpoint.hpp"
 #include "core/store/layout.hpp"
+#include "core/store/run_files.hpp"
 #include "core/store/tensor_set.hpp"
 
 namespace dshost::store {
@@ -61,9 +62,9 @@ TensorSet open_file(const fs::path& path) {
 
 // A run that was extended and then stopped still has its earlier model.safetensors.
 bool has_current_final_weights(const fs::path& run, const fs::path& newest) {
-  if (!fs::exists(run / "model.safetensors") || !fs::exists(run / "summary.json")) return false;
+  if (!fs::exists(run / kModelFile) || !fs::exists(run / kSummaryFile)) return false;
   try {
-    const json summary = read_json(run / "summary.json");
+    const json summary = read_json(run / kSummaryFile);
     return summary.is_object() && summary.value("status", json()) == "finished" &&
            summary.value("step", json(0)) >=
                parse_step_name(newest.filename().string()).value_or(0);

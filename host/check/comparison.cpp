@@ -7,6 +7,7 @@
 
 #include "core/store/diff.hpp"
 #include "core/store/layout.hpp"
+#include "core/store/run_files.hpp"
 #include "host/check/verdict.hpp"
 
 namespace dshost::host::check {
@@ -78,7 +79,7 @@ History read_history(const fs::path& run) {
 }
 
 std::map<int64_t, fs::path> checkpoints_of(const fs::path& run) {
-  auto found = store::find_steps(run / "checkpoints");
+  auto found = store::find_steps(run / kCheckpointsFolder);
   if (found.empty()) {
     throw Failed("the run " + quote(run.filename().string()) + " left no checkpoint to compare",
                  "leave the plugin `ckpt` in the runs, and let it save");

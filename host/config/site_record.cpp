@@ -4,6 +4,7 @@
 
 #include "core/store/durable_file.hpp"
 #include "core/store/layout.hpp"
+#include "core/store/run_files.hpp"
 #include "host/config/site.hpp"
 #include "host/config_file.hpp"
 #include "host/error.hpp"
@@ -21,8 +22,8 @@ bool is_there(const fs::path& path) {
 
 // Until it has saved something, a run starts afresh each time, and may have a mended site file.
 bool has_begun(const fs::path& run_directory) {
-  const fs::path checkpoints = run_directory / "checkpoints";
-  return is_there(run_directory / "model.safetensors") ||
+  const fs::path checkpoints = run_directory / kCheckpointsFolder;
+  return is_there(run_directory / kModelFile) ||
          (is_there(checkpoints) && !store::find_steps(checkpoints).empty());
 }
 
