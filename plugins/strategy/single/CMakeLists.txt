@@ -1,1 +1,3 @@
-dshost_add_plugin(single LIBTORCH SOURCES single.cpp)
+add_library(dshost_shallow_backward STATIC shallow_backward.cpp)
+target_link_libraries(dshost_shallow_backward PUBLIC LibTorch::cpu)
+dshost_add_plugin(single LIBTORCH SOURCES single.cpp LIBRARIES dshost_shallow_backward)

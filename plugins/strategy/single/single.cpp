@@ -1,5 +1,23 @@
 #include <dshost/sdk/strategy.hpp>
 
-DSHOST_PLUGIN(dshost::ReplicatedStrategy, {
+#include "shallow_backward.hpp"
+
+namespace single {
+namespace {
+
+class Single final : public dshost::ReplicatedStrategy {
+ public:
+  using ReplicatedStrategy::ReplicatedStrategy;
+
+ private:
+  void differentiate(const at::Tensor& loss, const at::Tensor& seed) override {
+    is_shallow(loss) ? run_shallow_backward(loss, seed) : loss.backward(seed);
+  }
+};
+
+}  // namespace
+}  // namespace single
+
+DSHOST_PLUGIN(single::Single, {
   "name": "single", "kind": "strategy", "ranks": "one", "help": "Trains on one device"
 });

@@ -32,6 +32,10 @@ class ReplicatedStrategy : public Plugin {
   // The model is built. This may still move the weights' data.
   virtual void start() {}
   virtual void before_backward(const dsh_backward& /*backward*/) {}
+  virtual void differentiate(const at::Tensor& loss, const at::Tensor& seed) {
+    loss.backward(seed);
+  }
+
   // Leaves the sum over ranks in each weight's grad(), undefined if no rank used it, and in
   // `tally`.
   virtual void reduce(int32_t /*pass*/, const at::Tensor& /*tally*/) {}
@@ -77,7 +81,7 @@ class ReplicatedStrategy : public Plugin {
 
   void run_backward(const dsh_backward* backward) {
     before_backward(*backward);
-    borrow(backward->loss).backward(borrow(backward->seed));
+    differentiate(borrow(backward->loss), borrow(backward->seed));
   }
 
   void publish_gradients(int32_t pass, dsh_tensor* tally) {

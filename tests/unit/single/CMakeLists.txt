@@ -1,0 +1,2 @@
+dshost_add_unit_test(single_tests SOURCES shallow_backward_test.cpp
+  LIBRARIES dshost_shallow_backward)
