@@ -45,6 +45,8 @@ void keep_freed_memory() {
   constexpr int kScratchBytes = 32 << 20;
   mallopt(M_MMAP_THRESHOLD, kScratchBytes);
   mallopt(M_TRIM_THRESHOLD, 2 * kScratchBytes);
+  // Each large request empties the fast bins, so in a step they cost more than they save.
+  mallopt(M_MXFAST, 0);
 }
 
 }  // namespace cpu

@@ -28,7 +28,8 @@ void transpose(const float* source, int64_t source_stride, float* target, int64_
 
 }  // namespace
 
-void copy(Input source, int64_t rows, int64_t columns, float* target, int64_t stride) {
+[[gnu::flatten]] void copy(Input source, int64_t rows, int64_t columns, float* target,
+                           int64_t stride) {
   const int64_t whole_rows = source.row_stride == 1 ? rows / 4 * 4 : 0;
   const int64_t whole_columns = columns / 8 * 8;
   for (int64_t j = 0; j < whole_columns; j += 8) {

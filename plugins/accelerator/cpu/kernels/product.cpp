@@ -105,7 +105,7 @@ void multiply_transposed(const Product& product, int64_t depth, float* scratch) 
     part.columns = least(columns, part.columns);
     Product turned = as_transposed(part);
     turned.result = staged;
-    if (turned.addend.data != nullptr) {
+    if (turned.addend.data != nullptr && turned.addend.column_stride > 1) {
       pack(turned.addend, turned.rows, turned.columns, staged.data, staged.row_stride);
       turned.addend = as_input(staged);
     }

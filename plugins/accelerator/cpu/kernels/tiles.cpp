@@ -58,7 +58,7 @@ template <int64_t kRows, int64_t kVectors = kTileVectors>
   const Input addend = from(product.addend, row, 0);
   const Output result = from(product.result, row, 0);
   const bool consecutive =
-      result.column_stride == 1 && (addend.data == nullptr || addend.column_stride == 1);
+      result.column_stride == 1 && (addend.data == nullptr || addend.column_stride <= 1);
   const int64_t columns = product.columns;
   const Vector scale = splat(product.scale);
 
@@ -75,9 +75,15 @@ template <int64_t kRows, int64_t kVectors = kTileVectors>
       tile.for_each([&](int64_t i, int64_t j, Vector sum) {
         store(corner + i * result.row_stride + j, sum * scale);
       });
+    } else if (addend.column_stride == 0) {
+      tile.for_each([&](int64_t i, int64_t j, Vector sum) {
+        store(corner + i * result.row_stride + j,
+              multiply_add(sum, scale, splat(addend.data[i * addend.row_stride])));
+      });
     } else {
       tile.for_each([&](int64_t i, int64_t j, Vector sum) {
         store(corner + i * result.row_stride + j,
+
               multiply_add(sum, scale, load(addend.data + i * addend.row_stride + column + j)));
       });
     }
