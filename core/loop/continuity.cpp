@@ -67,11 +67,10 @@ json describe_conditions(const Context& context, int64_t training_samples,
   add_cadence_of_monitored_metrics(context, result);
 
   const Instance& strategy = context.plugins.of_kind("strategy");
-  json rounding{{"ranks", context.run().world_size},
-                {"threads", context.job.settings.at("threads")},
-                {"kernels", context.kernels()},
-                {"LibTorch", TORCH_VERSION},
-                {"strategy", strategy.name}};
+  json rounding{
+      {"ranks", context.run().world_size}, {"threads", context.job.settings.at("threads")},
+      {"kernels", context.kernels()},      {"dshost", DSHOST_VERSION},
+      {"LibTorch", TORCH_VERSION},         {"strategy", strategy.name}};
   for (const auto& [name, value] : context.job.settings.items()) {
     if (name.starts_with(strategy.scope + ".")) rounding[name] = value;
   }

@@ -1,10 +1,12 @@
 """A run that is stopped and resumed is the run that was never stopped."""
 
 import random
+import re
 import shutil
 
 import numpy as np
 import pytest
+import xxhash
 from safetensors.numpy import save_file
 
 from harness import Run, dshost, fingerprint, fit
@@ -278,6 +280,16 @@ def test_the_closing_validation_does_not_steer_a_run_that_is_extended(tmp_path):
     fit(tmp_path / "run", *job, "--max-steps", 25)
     extended = fit(tmp_path / "run", *job, "--max-steps", 50)
     assert extended.weights_hash == fit(tmp_path / "unbroken", *job, "--max-steps", 50).weights_hash
+
+
+def test_a_checkpoint_of_another_release_resumes_with_a_warning(stopped):
+    release = dshost("--version").stdout.split()[1]
+    manifest = stopped / "checkpoints/last/manifest.json"
+    seal, rest = manifest.read_text().split("\n", 1)
+    rest = rest.replace(f'"dshost": "{release}"', '"dshost": "0.9.0"')
+    seal = re.sub("[0-9a-f]{16}", xxhash.xxh3_64_hexdigest(rest.encode()), seal)
+    manifest.write_text(f"{seal}\n{rest}")
+    assert f'warning:   dshost: "0.9.0" -> "{release}"' in fit(stopped, *JOB).stderr
 
 
 def test_extending_a_run_past_its_schedule_warns(tmp_path):
