@@ -72,7 +72,6 @@ ManifestNote decode(Bytes descriptor) {
 ManifestNote find_manifest_note(Bytes file) {
   const Elf64_Ehdr header = read_header(file);
   const std::vector<Elf64_Phdr> segments = elf::segments_of(file);
-
   // The loader would not miss this table, but it ends the file, so any truncation cuts it.
   slice(file, header.e_shoff, uint64_t{header.e_shnum} * header.e_shentsize,
         "the section header table");

@@ -151,7 +151,6 @@ class Supervisor {
 
   void record_end(const Child& child, int status, bool was_killed) {
     remove_openmp_file_of(child.pid);
-
     RankEnd end = read_page(child);
     end.exit_status = WIFEXITED(status) ? WEXITSTATUS(status) : 0;
     end.signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0;

@@ -18,9 +18,7 @@ namespace fs = std::filesystem;
 using nlohmann::json;
 
 constexpr const char* kConfigFile = "config.json";
-
 constexpr const char* kHistoryFile = "metrics.jsonl";
-
 // Only these and the views are ever moved: the directory may hold the user's own files.
 constexpr std::array kRunFiles{kSummaryFile, kCheckpointsFolder, kModelFile, kHistoryFile,
                                kConfigFile};

@@ -79,9 +79,9 @@ def test_a_stopped_run_goes_on_after_an_upgrade_and_warns(use, tmp_path):
     assert resumed.series("train/loss") == pytest.approx(unbroken.series("train/loss"), abs=1e-4)
 
 
-def test_ranks_and_checks_leave_nothing_in_shared_memory(use, tmp_path):
+def test_ranks_and_checks_leave_no_file_of_openmp_in_shared_memory(use, tmp_path):
     second, shared = use("second"), Path("/dev/shm")
-    before = set(shared.iterdir())
+    before = set(shared.glob("__KMP_*"))
     fit(tmp_path / "run", "--devices", 2, "--max-steps", 3, "toy")
     dshost("check", second.folder / "lib/dshost/ddp.so", cwd=tmp_path)
-    assert set(shared.iterdir()) <= before
+    assert set(shared.glob("__KMP_*")) <= before

@@ -79,7 +79,6 @@ class Exported final : public dshost::Model {
         run_graph(seed);
         return take_gradients(outputs);
       }));
-
     } else {
       run_graph(unit_seed_);
     }

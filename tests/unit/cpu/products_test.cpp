@@ -1,4 +1,5 @@
 #include <ATen/core/Tensor.h>
+#include <ATen/ops/_efficientzerotensor.h>
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/addmm_cpu_dispatch.h>
 #include <ATen/ops/bmm.h>
@@ -262,6 +263,7 @@ TEST_P(OwnProducts, DotIsExactAtEveryEdgeAndLeavesTheRestToLibTorch) {
       expect_close(at::dot(left, right), at::cpu::dot(left, right), 0);
     }
   }
+  EXPECT_EQ(at::dot(at::_efficientzerotensor({64}), whole({64})).clone().item<float>(), 0);
   EXPECT_THROW(at::dot(whole({5}), whole({6})), c10::Error);
   EXPECT_THROW(at::dot(whole({2, 2}), whole({2, 2})), c10::Error);
   EXPECT_THROW(at::dot(whole({5}), whole({5}).to(at::kDouble)), c10::Error);

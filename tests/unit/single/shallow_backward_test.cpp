@@ -3,6 +3,7 @@
 #include <ATen/ops/full.h>
 #include <gtest/gtest.h>
 #include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/utils/lambda_post_hook.h>
 
 #include <dshost/sdk/gradients.hpp>
 
@@ -62,6 +63,20 @@ TEST(ShallowBackward, LeavesTheEngineEveryHook) {
   const at::Tensor retained = weight.exp();
   retained.retain_grad();
   EXPECT_FALSE(is_shallow(retained));
+
+  const at::Tensor followed = weight.exp();
+  followed.grad_fn()->add_post_hook(std::make_unique<torch::autograd::utils::LambdaPostHook>(
+      [](const auto& outputs, const auto& /*inputs*/) { return outputs; }));
+  EXPECT_FALSE(is_shallow(followed));
+
+  struct PreHook : torch::autograd::FunctionPreHook {
+    std::vector<at::Tensor> operator()(const std::vector<at::Tensor>& given) override {
+      return given;
+    }
+  };
+  const at::Tensor preceded = weight.exp();
+  preceded.grad_fn()->add_pre_hook(std::make_unique<PreHook>());
+  EXPECT_FALSE(is_shallow(preceded));
 
   const at::Tensor plain = weight.exp();
   EXPECT_TRUE(is_shallow(plain));

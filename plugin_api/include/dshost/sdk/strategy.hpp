@@ -35,7 +35,6 @@ class ReplicatedStrategy : public Plugin {
   virtual void differentiate(const at::Tensor& loss, const at::Tensor& seed) {
     loss.backward(seed);
   }
-
   // Leaves the sum over ranks in each weight's grad(), undefined if no rank used it, and in
   // `tally`.
   virtual void reduce(int32_t /*pass*/, const at::Tensor& /*tally*/) {}

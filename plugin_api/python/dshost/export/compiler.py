@@ -51,7 +51,7 @@ _PARALLEL_REGION = """\
 extern "C" void __real_GOMP_parallel(void (*)(void*), void*, unsigned, unsigned);
 extern "C" __attribute__((visibility("hidden"))) void __wrap_GOMP_parallel(
     void (*region)(void*), void* data, unsigned threads, unsigned flags) {
-  if (omp_get_max_threads() == 1) return region(data);
+  if (omp_get_max_threads() == 1 && !omp_in_parallel()) return region(data);
   __real_GOMP_parallel(region, data, threads, flags);
 }
 #endif
@@ -206,7 +206,6 @@ def compile_graph(
             stack.enter_context(_through_the_dispatcher())
             stack.enter_context(_without_atomic_sums())
             stack.enter_context(_without_teams_of_one())
-
         written = torch._inductor.aot_compile(graph, tuple(inputs), options=options)
     assert isinstance(written, list)
     paths = [Path(file) for file in written if isinstance(file, str)]

@@ -43,7 +43,6 @@ void pack(Input source, int64_t rows, int64_t columns, float* target, int64_t st
 
 void multiply(const Product& product, float* scratch);
 float dot(const float* left, const float* right, int64_t size);
-
 int64_t attention_scratch(const Attention& head);
 void attend(const Attention& head, float* scratch);
 void attend_backward(const Attention& head, const AttentionGradients& gradients, float* scratch);

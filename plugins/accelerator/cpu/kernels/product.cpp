@@ -16,10 +16,8 @@ static_assert(kStagingOffset + kStagingFloats <= kProductScratch);
 
 // Transposing a small result costs less than transposing a large right operand. Such a result has
 // fewer rows than a quarter of `depth`.
-
 bool is_cheaper_transposed(const Product& p, int64_t depth) {
   return p.right.column_stride != 1 && p.right.row_stride == 1 && p.result.column_stride == 1 &&
-
          4 * p.rows * p.columns < depth * (p.columns - round_up(p.rows, kLanes));
 }
 

@@ -6,7 +6,6 @@ extern const Kernels kKernels{.name = DSHOST_ISA_NAME,
                               .lanes = kLanes,
                               .multiply = multiply,
                               .dot = dot,
-
                               .attention_scratch = attention_scratch,
                               .attend = attend,
                               .attend_backward = attend_backward,

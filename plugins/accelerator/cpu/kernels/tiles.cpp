@@ -83,7 +83,6 @@ template <int64_t kRows, int64_t kVectors = kTileVectors>
     } else {
       tile.for_each([&](int64_t i, int64_t j, Vector sum) {
         store(corner + i * result.row_stride + j,
-
               multiply_add(sum, scale, load(addend.data + i * addend.row_stride + column + j)));
       });
     }

@@ -12,7 +12,8 @@ namespace {
 using at::Tensor;
 
 bool is_vector(const Tensor& tensor) {
-  return is_float(tensor) && tensor.dim() == 1 && tensor.is_contiguous();
+  return is_float(tensor) && tensor.dim() == 1 && tensor.is_contiguous() &&
+         !tensor._is_zerotensor();
 }
 
 // In parts of a fixed size, so that the number of threads does not change how it rounds.
