@@ -41,7 +41,7 @@ std::vector<Record> records(Bytes bytes) {
 }
 
 inline Elf64_Ehdr header_of(Bytes file) {
-  return load<Elf64_Ehdr>(slice(file, 0, sizeof(Elf64_Ehdr), "the header"));
+  return load<Elf64_Ehdr>(slice(file, 0, sizeof(Elf64_Ehdr), "the ELF header"));
 }
 
 inline std::vector<Elf64_Phdr> segments_of(Bytes file) {

@@ -30,7 +30,7 @@ Elf64_Ehdr read_header(Bytes file) {
   if (std::memcmp(file.data(), ELFMAG, std::min<size_t>(SELFMAG, file.size())) != 0) {
     throw UsageError("is not a dshost plugin: it is not an ELF shared library");
   }
-  const auto header = load<Elf64_Ehdr>(slice(file, 0, sizeof(Elf64_Ehdr), "the ELF header"));
+  const Elf64_Ehdr header = elf::header_of(file);
   if (header.e_ident[EI_CLASS] != kOwnHeader.e_ident[EI_CLASS] ||
       header.e_ident[EI_DATA] != kOwnHeader.e_ident[EI_DATA] ||
       header.e_machine != kOwnHeader.e_machine) {
