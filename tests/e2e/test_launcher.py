@@ -8,6 +8,7 @@ import signal
 import socket
 import struct
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -204,7 +205,10 @@ def test_a_second_ctrl_c_quits_although_a_rank_is_frozen(start, tmp_path):
     line = ["--devices", 2, *fault("freeze"), "--host_fault.once", frozen, *ENDLESS]
     launcher = start("--run-dir", tmp_path, *line)
     wait_until(frozen.exists)
-    wait_until(lambda: os.killpg(launcher.pid, signal.SIGINT) or launcher.poll() is not None)
+    # Exactly two, and too far apart to count as one: a third would end the launcher unheard.
+    os.killpg(launcher.pid, signal.SIGINT)
+    time.sleep(2)
+    os.killpg(launcher.pid, signal.SIGINT)
     assert "second Ctrl-C" in finish(launcher, 130)
     assert_no_rank_is_left(tmp_path, 2)
 
