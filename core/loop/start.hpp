@@ -13,9 +13,6 @@ struct Start {
   std::optional<store::Checkpoint> checkpoint;
 };
 
-// Collective. Lets a plugin that holds a copy of the run put back a directory that was lost.
-void restore_lost_run(const Context& context, const RunDirectory& directory);
-
 // Collective. It changes nothing on disk, and refuses a start that would change the run unasked.
 Start agree_on_start(const Context& context, const RunDirectory& directory,
                      const nlohmann::json& conditions);
