@@ -7,7 +7,6 @@
 #include "core/loop/plugin_state.hpp"
 #include "core/loop/replicas.hpp"
 #include "core/loop/start.hpp"
-#include "core/loop/start.hpp"
 #include "core/loop/weight_files.hpp"
 #include "core/store/run_files.hpp"
 
