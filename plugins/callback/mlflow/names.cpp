@@ -4,12 +4,15 @@
 
 #include <algorithm>
 #include <array>
+#include <boost/locale/utf.hpp>
 #include <cinttypes>
 #include <cstdio>
 #include <utility>
 
 namespace dshost::mlflow {
 namespace {
+
+using Utf8 = boost::locale::utf::utf_traits<char>;
 
 constexpr size_t kLongestStem = 200;
 
@@ -22,39 +25,15 @@ constexpr auto kLetters = std::to_array<std::pair<char32_t, char32_t>>(
      {0x5D0, 0x5EA},   {0x621, 0x64A},   {0x1E00, 0x1EFF}, {0x3041, 0x3096}, {0x30A1, 0x30FA},
      {0x30FC, 0x30FC}, {0x4E00, 0x9FA5}, {0xAC00, 0xD7A3}});
 
-bool continues(char byte) { return (static_cast<unsigned char>(byte) & 0xC0) == 0x80; }
-
-// The first character of `text`, with any stray bytes after it.
-std::string_view first_of(std::string_view text) {
-  size_t length = 1;
-  const bool is_ascii = static_cast<unsigned char>(text[0]) < 0x80;
-  while (!is_ascii && length < text.size() && continues(text[length])) ++length;
-  return text.substr(0, length);
-}
-
-// Zero unless it is well-formed, in up to three bytes.
-char32_t decode(std::string_view character) {
-  const auto byte = [&](size_t i) -> char32_t { return static_cast<unsigned char>(character[i]); };
-  if (character.size() == 1 && byte(0) < 0x80) return byte(0);
-  if (character.size() == 2 && byte(0) >= 0xC2 && byte(0) < 0xE0) {
-    return (byte(0) & 0x1F) << 6 | (byte(1) & 0x3F);
-  }
-  if (character.size() == 3 && byte(0) > 0xE0 && byte(0) < 0xF0) {
-    return (byte(0) & 0x0F) << 12 | (byte(1) & 0x3F) << 6 | (byte(2) & 0x3F);
-  }
-  return 0;
-}
-
 std::string replace_refused(std::string_view name, std::string_view signs, char32_t highest) {
   std::string result;
-  while (!name.empty()) {
-    const std::string_view character = first_of(name);
-    const char32_t code = decode(character);
+  for (const auto* next = name.begin(); next != name.end();) {
+    const auto* const first = next;
+    const char32_t code = Utf8::decode(next, name.end());  // above `highest` if it is ill-formed
     const auto holds = [&](auto range) { return code >= range.first && code <= range.second; };
-    const bool is_taken = signs.find(character) != std::string_view::npos ||
+    const bool is_taken = signs.find(*first) != std::string_view::npos ||
                           (code <= highest && std::ranges::any_of(kLetters, holds));
-    result += is_taken ? character : "_";
-    name.remove_prefix(character.size());
+    result += is_taken ? std::string_view(first, next) : "_";
   }
   return result;
 }
@@ -94,7 +73,7 @@ std::string folder_for(std::string_view name) {
 
 std::string_view cut_to(std::string_view text, size_t bytes) {
   if (text.size() <= bytes) return text;
-  while (bytes > 0 && continues(text[bytes])) --bytes;
+  while (bytes > 0 && Utf8::is_trail(text[bytes])) --bytes;
   return text.substr(0, bytes);
 }
 

@@ -15,6 +15,16 @@ TEST(Keys, AreKeptWhereMlflowTakesThem) {
   }
 }
 
+TEST(Keys, HaveOneUnderscoreForEachCharacterThatIsRefused) {
+  EXPECT_THAT(key_for("a=क😀é"), testing::StartsWith("a___é-"));
+  EXPECT_THAT(folder_for("a/é"), testing::StartsWith("a__-"));
+  // An overlong slash, a surrogate, and a character that is cut short.
+  EXPECT_THAT(key_for("a\xC0\xAF"
+                      "b\xED\xA0\x80"
+                      "c\xE6\x90"),
+              testing::MatchesRegex("a_+b_+c_+-[0-9a-f]+"));
+}
+
 TEST(Keys, AreDistinctAndShortRelativePaths) {
   const std::vector<std::string> pieces{
       "a", "_", "/", ".", "..", "=", ",", "\"", "é", "\xC3", "\x80", "😀", std::string(130, 'x')};
