@@ -1,10 +1,15 @@
-"""Servers on loopback for the tests of the mirror and of MLflow, and a search for leaks."""
+"""Servers on loopback for the tests of the mirror, MLflow and W&B, and a search for leaks."""
 
 import contextlib
+import http.server
+import json
 import os
 import signal
 import socket
 import subprocess
+import threading
+from dataclasses import dataclass
+from email.message import Message
 from pathlib import Path
 
 from harness import wait_until
@@ -58,6 +63,44 @@ class Server:
             os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
             self._process = None
+
+
+@dataclass
+class Request:
+    method: str
+    path: str
+    headers: Message
+    body: bytes
+
+
+@contextlib.contextmanager
+def mock_server(answer, tls=None):
+    """Yields its URL. `answer(request)` gives a status, JSON or bytes, and any header pairs."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def serve(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            status, reply, *headers = answer(Request(self.command, self.path, self.headers, body))
+            data = reply if isinstance(reply, bytes) else json.dumps(reply).encode()
+            self.send_response(status)
+            for name, value in [("Content-Length", len(data)), *headers]:
+                self.send_header(name, str(value))
+            self.end_headers()
+            self.wfile.write(data)
+
+        do_GET = do_POST = do_PUT = serve
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        if tls is not None:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
 
 
 def files_holding(secret, *folders):

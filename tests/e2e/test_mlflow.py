@@ -1,108 +1,41 @@
 """The `mlflow` plugin and dshost-mlflow, against a real MLflow server where one is needed."""
 
-import base64
-import http.server
+import collections
 import json
 import math
 import shutil
 import signal
-import subprocess
 import sys
-import threading
-import urllib.parse
-import urllib.request
+import time
+import uuid
 
 import pytest
 
-from harness import BUILD, Run, dshost, environment, fit, wait_until
+from harness import Run, dshost, fit, wait_until
 from processes import finish, launched, logged_step, ranks_of, run_until, send
-from services import HERMETIC, Server, files_holding, reserved_port, silent_port
+from services import mock_server, reserved_port, silent_port
+from tracking import (
+    BASE,
+    ENDLESS,
+    ISOLATED,
+    PLAIN,
+    SAVING,
+    Tracked,
+    ask,
+    fetch,
+    mlflow_server,
+    relay,
+    send_later,
+    train,
+)
 
-PLAIN = ["toy", "--max-steps", 20, "--val-every", 5, "--log-every", 1]
-BASE = [*PLAIN, "--plugin", "mlflow", "--mlflow.wait", "10m"]
-SAVING = [*BASE, "--plugin", "ckpt", "--ckpt.every", 5, "--plugin", "scripted"]
-ENDLESS = [*BASE, "--max-steps", 10**8, "--val-every", 200, "--log-every", 100]
-SECRET = "correct-horse-battery"
-
-
-def train(directory, url, *options, env=None, **keywords):
-    env = HERMETIC | {"MLFLOW_TRACKING_URI": url} | (env or {})
-    return fit(directory, *options, env=env, **keywords)
-
-
-def send_later(directory, url, status=0):
-    env = environment(**HERMETIC | {"MLFLOW_TRACKING_URI": url})
-    command = [BUILD / "bin" / "dshost-mlflow", directory]
-    result = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
-    assert result.returncode == status, result.stderr
-    return result.stderr
-
-
-class Tracked:
-    """The one run that a server holds for a directory."""
-
-    def __init__(self, server, directory):
-        self._url = server.url
-        experiments = self._ask("mlflow/experiments/search", {"max_results": 100})["experiments"]
-        query = {
-            "experiment_ids": [each["experiment_id"] for each in experiments],
-            "filter": f"tags.`dshost.run_id` = '{(directory / '.run-id').read_text()}'",
-        }
-        (run,) = self._ask("mlflow/runs/search", query)["runs"]
-        self.info, self.keys = run["info"], {each["key"] for each in run["data"].get("metrics", [])}
-        self.params = {each["key"]: each["value"] for each in run["data"].get("params", [])}
-        self.tags = {each["key"]: each["value"] for each in run["data"]["tags"]}
-
-    def _fetch(self, path, body=None):
-        data = None if body is None else json.dumps(body).encode()
-        headers = {"Content-Type": "application/json"} if data else {}
-        request = urllib.request.Request(f"{self._url}/api/2.0/{path}", data, headers)
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
-            return reply.read()
-
-    def _ask(self, path, body=None):
-        return json.loads(self._fetch(path, body))
-
-    def points(self, key):
-        query = {"run_id": self.info["run_id"], "metric_key": key, "max_results": 25000}
-        found = self._ask(f"mlflow/metrics/get-history?{urllib.parse.urlencode(query)}")
-        points = [(int(p["step"]), float(p["value"])) for p in found.get("metrics", [])]
-        return sorted(points, key=lambda point: point[0])
-
-    def artifact(self, path):
-        root = self.info["artifact_uri"].removeprefix("mlflow-artifacts:")
-        return self._fetch(f"mlflow-artifacts/artifacts{root}/{path}")
-
-    def holds_exactly(self, run):
-        for name in ("train/loss", "val/loss", "lr"):
-            assert self.points(name) == [(r["step"], r[name]) for r in run.rows if name in r]
-        for name in self.keys:
-            steps = [step for step, _ in self.points(name)]
-            assert len(steps) == len(set(steps)), name
+MEDIA = ["--plugin", "gallery", "--gallery.every", 10]
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    """MLflow's own application, without the job runners and workers of `mlflow server`."""
-    folder = tmp_path_factory.mktemp("mlflow")
-    with reserved_port() as port:
-        command = [sys.executable, "-m", "uvicorn", "mlflow.server.fastapi_app:app"]
-        env = {
-            "MLFLOW_DISABLE_TELEMETRY": "true",
-            "DO_NOT_TRACK": "true",
-            "_MLFLOW_SERVER_FILE_STORE": f"sqlite:///{folder}/mlflow.db",
-            "_MLFLOW_SERVER_ARTIFACT_ROOT": "mlflow-artifacts:/",
-            "_MLFLOW_SERVER_ARTIFACT_DESTINATION": str(folder / "artifacts"),
-            "_MLFLOW_SERVER_SERVE_ARTIFACTS": "true",
-        }
-        server = Server(
-            port, [*command, "--host", "127.0.0.1", "--port", port], folder / "log", env
-        )
-        try:
-            server.start()
-            yield server
-        finally:
-            server.kill()
+    with mlflow_server(tmp_path_factory.mktemp("mlflow")) as server:
+        yield server
 
 
 @pytest.fixture
@@ -152,7 +85,7 @@ def test_a_killed_run_goes_on_in_the_same_run_without_duplicates(tmp_path, serve
     options = [*ENDLESS, "--mlflow.uri", server.url]
     if has_checkpoint:
         train(tmp_path, "", *options, "--stop-at-step", 150, status=75)
-    with launched(*options, "--run-dir", tmp_path, **HERMETIC) as killed:
+    with launched(*options, "--run-dir", tmp_path, **ISOLATED) as killed:
         run_until(killed, lambda: logged_step(tmp_path) >= 500)
         killed.kill()
     wait_until(lambda: not ranks_of(killed))
@@ -211,7 +144,7 @@ def test_a_run_that_finished_without_the_plugin_gets_the_rest_of_its_history(tmp
 def test_a_failure_is_reported_and_an_evaluation_is_a_run_of_its_own(tmp_path, server):
     train(tmp_path, server.url, *SAVING, "--scripted.scores", "1,2", status=1)
     send_later(tmp_path, server.url)
-    env = HERMETIC | {"MLFLOW_TRACKING_URI": server.url}
+    env = ISOLATED | {"MLFLOW_TRACKING_URI": server.url}
     tested = dshost("test", "--config", tmp_path / "config.json", "--scripted.scores=", env=env)
     tracked = Tracked(server, tmp_path)
     assert tracked.info["status"] == "FAILED"
@@ -223,7 +156,7 @@ def test_a_failure_is_reported_and_an_evaluation_is_a_run_of_its_own(tmp_path, s
 def test_a_server_that_is_restarted_mid_run_holds_the_full_history(tmp_path, server):
     options = [*ENDLESS, "--val-every", 2000, "--log-every", 500]
     log = tmp_path / "logs" / "rank-0.log"
-    with launched(*options, "--mlflow.uri", server.url, "--run-dir", tmp_path, **HERMETIC) as run:
+    with launched(*options, "--mlflow.uri", server.url, "--run-dir", tmp_path, **ISOLATED) as run:
         run_until(run, lambda: log.exists() and "logging to" in log.read_text())
         wait_until(lambda: Tracked(server, tmp_path).keys, 600)
         server.kill()
@@ -245,58 +178,203 @@ def test_a_server_that_never_answers_holds_up_nothing(tmp_path):
     assert "time to wait for it ran out" in run.stderr
 
 
+@pytest.mark.slow
+def test_a_run_goes_to_its_workspace_and_stays_there(tmp_path, absent):
+    with mlflow_server(tmp_path, MLFLOW_ENABLE_WORKSPACES="true") as server:
+        fetch(server, "3.0/mlflow/workspaces", {"name": "team"})
+        env = {"MLFLOW_WORKSPACE": "team"}
+        run = train(tmp_path / "a", server.url, *BASE, *MEDIA, env=env)
+        tracked = Tracked(server, run.directory, "team")
+        tracked.holds_exactly(run)
+        assert tracked.artifact("histograms/histogram/step-20.json")
+        assert f"{tracked.info['run_id']}?workspace=team" in run.stderr
+
+        late = train(tmp_path / "b", absent, *BASE, env=env)
+        send_later(late.directory, server.url)
+        Tracked(server, late.directory, "team").holds_exactly(late)
+
+
+def test_a_deleted_experiment_stays_deleted_and_has_a_successor(tmp_path, server):
+    number = ask(server, "experiments/create", {"name": "gone"})["experiment_id"]
+    env = {"MLFLOW_EXPERIMENT_ID": number}
+    train(tmp_path, server.url, *SAVING, "--stop-at-step", 7, env=env, status=75)
+    assert Tracked(server, tmp_path).experiment == "gone"
+
+    ask(server, "experiments/delete", {"experiment_id": number})
+    run = train(tmp_path, server.url, *SAVING, "--mlflow.experiment", "gone")
+    assert "'gone' was deleted" in run.stderr
+    send_later(tmp_path, server.url)
+    tracked = Tracked(server, tmp_path)
+    assert (tracked.experiment, tracked.info["status"]) == ("gone (2)", "FINISHED")
+    tracked.holds_exactly(run)
+
+
+@pytest.fixture(scope="module")
+def template(tmp_path_factory):
+    """A finished run of more than one batch, of which no server has heard."""
+    directory = tmp_path_factory.mktemp("unsent")
+    options = [*MEDIA, "--gallery.every", 150, "--gallery.text", "é" * 400, "--mlflow.wait", 0]
+    with reserved_port() as port:
+        train(directory, f"http://127.0.0.1:{port}", *BASE, "--max-steps", 300, *options)
+    return directory
+
+
 @pytest.fixture
-def gateway():
-    """It notes the credentials that it gets, and repeats them in an error."""
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.server.seen.add(self.headers["Authorization"])
-            body = json.dumps({"error_code": "BAD", "message": f"not {SECRET}"}).encode()
-            self.send_response(400)
-            self.send_header("Content-Length", str(len(body)))
-            self.end_headers()
-            self.wfile.write(body)
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as gateway:
-        gateway.seen = set()
-        threading.Thread(target=gateway.serve_forever, daemon=True).start()
-        yield gateway
-        gateway.shutdown()
+def unsent(template, tmp_path):
+    """A copy with an id of its own."""
+    directory = shutil.copytree(template, tmp_path / "run", symlinks=True)
+    run_id = uuid.uuid4().hex
+    (directory / ".run-id").write_text(run_id)
+    for path in list(directory.glob("mlflow/*.json*")):
+        path.rename(path.with_stem(run_id))
+    return Run(directory)
 
 
-BASIC = "Basic " + base64.b64encode(f"me:{SECRET}".encode()).decode()
+def items(request, kind):
+    return json.loads(request.body).get(kind, []) if request.path.endswith("/log-batch") else []
 
 
-@pytest.mark.parametrize(
-    ("login", "env", "header"),
-    [
-        ("", {"MLFLOW_TRACKING_TOKEN": f"{SECRET}\r\n"}, f"Bearer {SECRET}"),
-        ("", {"MLFLOW_TRACKING_USERNAME": "me", "MLFLOW_TRACKING_PASSWORD": SECRET}, BASIC),
-        (f"me:{SECRET}@", {}, BASIC),
-    ],
-)
-def test_credentials_reach_the_server_and_nothing_else(tmp_path, gateway, login, env, header):
-    url = f"http://{login}127.0.0.1:{gateway.server_port}"
-    run = train(tmp_path, url, *SAVING, "--stop-at-step", 7, env=env, status=75)
-    assert gateway.seen == {header}
-    assert "status 400" in run.stderr
-    for secret in SECRET, header:
-        assert secret not in run.stderr
-        assert files_holding(secret, tmp_path) == []
+def invalid(message):
+    return 400, {"error_code": "INVALID_PARAMETER_VALUE", "message": message}
 
 
-@pytest.mark.parametrize(
-    ("url", "options", "advice"),
-    [
-        ("", [], "MLFLOW_TRACKING_URI"),
-        ("", ["--mlflow.uri", f"http://me:{SECRET}@127.0.0.1:1"], "MLFLOW_TRACKING_TOKEN"),
-        (f"postgresql://me:{SECRET}@127.0.0.1/db", [], "mlflow server"),
-        ("./mlruns", [], "mlflow server"),
-    ],
-)
-def test_an_address_that_will_not_do_is_refused(tmp_path, url, options, advice):
-    run = train(tmp_path, url, *BASE, *options, status=2)
-    assert advice in run.stderr
-    assert SECRET not in run.stderr
-    assert files_holding(SECRET, tmp_path) == []
+@pytest.mark.parametrize(("limit", "status"), [(500, 400), (250, 500)])
+def test_a_param_is_shortened_for_an_older_server(server, unsent, limit, status):
+    def answer(request):
+        if any(len(each["value"].encode()) > limit for each in items(request, "params")):
+            return status, invalid("too long")[1]
+        return relay(server, request)
+
+    with mock_server(answer) as url:
+        assert f"first {limit} bytes of gallery.text" in send_later(unsent.directory, url)
+    tracked = Tracked(server, unsent.directory)
+    assert tracked.params["gallery.text"] == "é" * (limit // 2)
+    assert tracked.tags["dshost.now.gallery.text"] == "é" * 400
+    assert tracked.params["optim.lr"] == "0.01"
+    assert tracked.points("lr")[-1][0] == 300
+
+
+def test_what_is_refused_holds_up_nothing_and_can_be_sent_later(server, unsent):
+    batches = []
+
+    def answer(request):
+        metrics = items(request, "metrics")
+        batches.extend([metrics] if metrics else [])
+        if len(metrics) > 600:
+            return 413, b"<html>"
+        if any(each["key"] == "lr" for each in metrics):
+            return invalid("no such key")
+        is_disliked = any(each["key"] == "optim.lr" for each in items(request, "params"))
+        is_disliked |= any((each["key"], each["step"]) == ("val/loss", 10) for each in metrics)
+        if is_disliked or request.path.endswith("step-150.json"):
+            return 403, b"<html>"
+        return relay(server, request)
+
+    with mock_server(answer) as url:
+        stderr = send_later(unsent.directory, url, status=1)
+    assert stderr.count("leaving out") == 4
+    assert len(batches) < 60, "each point of the refused key was tried"
+    tracked = Tracked(server, unsent.directory)
+    assert (tracked.info["status"], tracked.params["max-steps"]) == ("FINISHED", "300")
+    assert [step for step, _ in tracked.points("val/loss")] == [5, *range(15, 301, 5)]
+    assert len(tracked.points("train/loss")) == 300
+    assert tracked.artifact("histograms/histogram/step-300.json")
+
+    send_later(unsent.directory, server.url)
+    tracked = Tracked(server, unsent.directory)
+    tracked.holds_exactly(unsent)
+    assert tracked.params["optim.lr"] == "0.01"
+    assert tracked.artifact("histograms/histogram/step-150.json")
+
+
+def test_no_record_is_blamed_for_a_run_that_was_deleted(server, unsent):
+    deleted = []
+
+    def answer(request):
+        if items(request, "metrics") and not deleted:
+            deleted.append(json.loads(request.body)["run_id"])
+            ask(server, "runs/delete", {"run_id": deleted[0]})
+        return relay(server, request)
+
+    with mock_server(answer) as url:
+        stderr = send_later(unsent.directory, url, status=1)
+    assert "deleted" in stderr
+    assert "leaving out" not in stderr
+    send_later(unsent.directory, server.url)
+    Tracked(server, unsent.directory).holds_exactly(unsent)
+
+
+def test_the_end_of_a_run_waits_as_long_as_a_busy_server_asks(tmp_path, server):
+    """It stays busy for longer than three tries take, and for good if it is asked too soon."""
+    refusals = [(429, 2), (503, 1), (429, None)]
+    free_at = 0
+
+    def answer(request):
+        nonlocal free_at
+        if time.monotonic() < free_at:
+            free_at = math.inf
+            return 403, {}
+        if request.path.endswith("runs/update") and refusals:
+            status, seconds = refusals.pop()
+            free_at = time.monotonic() + (seconds or 0)
+            return (status, {}, ("Retry-After", seconds)) if seconds else (status, {})
+        return relay(server, request)
+
+    with mock_server(answer) as url:
+        train(tmp_path, url, *BASE)
+    assert Tracked(server, tmp_path).info["status"] == "FINISHED"
+
+
+def test_a_pause_that_is_too_long_is_reported(unsent):
+    asked = []
+
+    def answer(request):
+        asked.append(request)
+        return 429, {}, ("Retry-After", "Fri, 01 Jan 2100 00:00:00 GMT")
+
+    with mock_server(answer) as url:
+        assert "asks for a pause" in send_later(unsent.directory, url, status=1)
+    assert len(asked) == 1
+
+
+@pytest.mark.parametrize("offers_ranges", [True, False])
+def test_steps_that_come_again_cost_no_more_than_their_own_points(server, unsent, offers_ranges):
+    send_later(unsent.directory, server.url)
+    # As if the process had died before it could note its last delivery.
+    (journal,) = unsent.directory.glob("mlflow/*.jsonl")
+    note = journal.with_suffix(".json")
+    sent = sum(len(line) for line in journal.open("rb") if json.loads(line)["step"] <= 290)
+    note.write_text(json.dumps(json.loads(note.read_text()) | {"sent": sent}))
+    points = collections.Counter()
+
+    def answer(request):
+        if "bulk-interval" in request.path and not offers_ranges:
+            return 404, b"<html>"
+        status, body = relay(server, request)
+        points["sent"] += len(items(request, "metrics"))
+        points["fetched"] += len(json.loads(body).get("metrics", []))
+        return status, body
+
+    with mock_server(answer) as url:
+        send_later(unsent.directory, url)
+    assert points["sent"] == 0
+    assert not offers_ranges or points["fetched"] <= 10 * len(
+        Tracked(server, unsent.directory).keys
+    )
+
+
+@pytest.mark.slow
+def test_a_history_that_the_server_would_sample_is_not_sent_twice(tmp_path, server):
+    run = train(tmp_path, server.url, *BASE, "--max-steps", 3000, "--val-every", 1000)
+    (note,) = tmp_path.glob("mlflow/*.json")
+    note.write_text(json.dumps(json.loads(note.read_text()) | {"sent": 0}))
+    sent = []
+
+    def answer(request):
+        sent.extend(items(request, "metrics"))
+        return relay(server, request)
+
+    with mock_server(answer) as url:
+        send_later(tmp_path, url)
+    assert sent == []
+    Tracked(server, tmp_path).holds_exactly(run)

@@ -1,9 +1,13 @@
-find_package(CURL 7.68 REQUIRED)
+find_package(Boost REQUIRED)
+find_package(CURL 7.75 REQUIRED)
 
-add_library(mlflow_client OBJECT journal.cpp known_points.cpp names.cpp sender.cpp server.cpp)
+add_library(mlflow_client OBJECT
+  access.cpp aws.cpp batches.cpp journal.cpp known_points.cpp names.cpp sender.cpp server.cpp
+  user_settings.cpp)
 target_include_directories(mlflow_client SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 target_link_libraries(mlflow_client
-  PUBLIC dshost::api CURL::libcurl nlohmann_json::nlohmann_json Threads::Threads ${XXHASH_LIBRARY})
+  PUBLIC dshost::api CURL::libcurl nlohmann_json::nlohmann_json Threads::Threads ${XXHASH_LIBRARY}
+  PRIVATE Boost::headers)
 
 dshost_add_plugin(mlflow SOURCES mlflow.cpp LIBRARIES mlflow_client)
 

@@ -64,11 +64,16 @@ void send(const fs::path& directory) {
   const Journal journal = find_journal(directory);
   lock(directory);
   const json uri = read_object(directory / "config.json").value("mlflow.uri", json());
-  Sender sender(Server(uri.is_string() ? std::optional(uri.get<std::string>()) : std::nullopt),
-                journal, say, [](const std::string& text) { say("warning: " + text); });
+  const Server server(find_access(uri.is_string() ? Text(uri.get<std::string>()) : std::nullopt));
+  if (Delivery delivery = journal.delivery(); delivery.has_gaps) {
+    delivery.start_over();
+    journal.record(delivery);
+  }
+  Sender sender(server, journal, say, [](const std::string& text) { say("warning: " + text); });
   const Status status = status_of(journal);
   while (!sender.send_some(status)) {
   }
+  if (journal.delivery().has_gaps) throw std::runtime_error("MLflow lacks what it has refused");
   say("MLflow has the whole run");
 }
 

@@ -5,8 +5,9 @@
 
 namespace dshost::mlflow {
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Delivery, experiment, run_name, mlflow_run, sent,
-                                                artifacts_sent)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Delivery, workspace, experiment, experiment_id,
+                                                run_name, mlflow_run, sent, artifacts_sent,
+                                                has_gaps)
 
 namespace {
 

@@ -19,15 +19,24 @@ namespace dshost::mlflow {
 int64_t now_ms();
 
 struct Delivery {
+  std::string workspace;
   std::string experiment;
+  std::string experiment_id;  // if given, it counts in place of the name
   std::string run_name;
-  std::string mlflow_run;  // the one that the lengths count for
+  std::string mlflow_run;  // the one that the rest is about
   uint64_t sent = 0;       // bytes of the journal
   uint64_t artifacts_sent = 0;
+  bool has_gaps = false;  // the server refused some of what those count
+
+  void start_over() {
+    sent = artifacts_sent = 0;
+    has_gaps = false;
+  }
 };
 
 class Journal {
  public:
+  // `directory` only leads to the run's files, and need not be its name.
   Journal(std::filesystem::path directory, std::string run_id);
 
   [[nodiscard]] const std::string& run_id() const { return run_id_; }

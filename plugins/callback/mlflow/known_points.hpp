@@ -15,16 +15,19 @@ class KnownPoints {
   // `run` is as the server describes it.
   explicit KnownPoints(const nlohmann::json& run);
 
-  // Ask in order of step. A key's history is fetched only if a step of it comes again.
+  // Ask in order of step. Only the steps that come again are fetched.
   bool holds(Server& server, const std::string& key, int64_t step, double value);
 
  private:
   struct Series {
     int64_t last_step = 0;
-    std::optional<std::multimap<int64_t, double>> points;
+    std::multimap<int64_t, double> points;
+    int64_t fetched_through = -1;
   };
 
-  std::multimap<int64_t, double> fetch(Server& server, const std::string& key, int64_t from) const;
+  void fetch_from(Server& server, const std::string& key, int64_t step, Series& series) const;
+  [[nodiscard]] nlohmann::json fetch_by_pages(Server& server, const std::string& key,
+                                              int64_t from) const;
 
   std::string run_id_;
   std::map<std::string, Series> series_;

@@ -16,7 +16,6 @@ namespace {
 
 namespace fs = std::filesystem;
 using nlohmann::json;
-using Text = std::optional<std::string>;
 
 constexpr Courier::Seconds kGatherFor{1};
 constexpr Courier::Seconds kWaitAfterFailure{5};
@@ -39,7 +38,7 @@ class Mlflow : public Plugin {
       finish((event.flags & DSH_FLAG_SUSPENDED) != 0 ? "KILLED" : "FINISHED");
     });
     if (run().rank != 0) return;
-    server_.emplace(host.option<Text>("uri"));
+    server_.emplace(find_access(host.option<Text>("uri")));
     on(DSH_EVENT_LOAD,
        [this](const dsh_event& event) { load(State(this->host(), event, DSH_STATE_INCIDENTAL)); });
     on(DSH_EVENT_RUN_START, [this](const dsh_event& event) { start(event.flags); });
@@ -79,11 +78,11 @@ class Mlflow : public Plugin {
   void open_journal() {
     std::string id;
     if (run().command == DSH_FIT) {
-      std::ifstream(fs::path(run().directory) / DSH_RUN_ID_FILE) >> id;
+      std::ifstream(files_ / DSH_RUN_ID_FILE) >> id;
     } else {
       id = "evaluation-" + std::to_string(now_ms()) + "-" + std::to_string(std::random_device()());
     }
-    journal_.emplace(run().directory, id);
+    journal_.emplace(files_, id);
   }
 
   void start(uint32_t flags) {
@@ -110,7 +109,7 @@ class Mlflow : public Plugin {
       if (record.contains("metrics")) known = record["step"];
       return true;
     });
-    std::ifstream rows(fs::path(run().directory) / "metrics.jsonl");
+    std::ifstream rows(files_ / "metrics.jsonl");
     for (std::string line; std::getline(rows, line);) {
       const json row = json::parse(line, nullptr, /*allow_exceptions=*/false);
       if (!row.contains("step") || row["step"] <= known || row["step"] > last_step) continue;
@@ -123,19 +122,30 @@ class Mlflow : public Plugin {
     }
   }
 
+  // A run stays in its experiment unless another is named.
+  void choose_experiment(Delivery& delivery) const {
+    Text name = host().option<Text>("experiment");
+    if (!name) name = environment("MLFLOW_EXPERIMENT_NAME");
+    if (name) {
+      delivery.experiment = *name;
+      delivery.experiment_id.clear();
+      return;
+    }
+    delivery.experiment_id = environment("MLFLOW_EXPERIMENT_ID").value_or(delivery.experiment_id);
+    if (delivery.experiment.empty()) {
+      delivery.experiment = fs::path(host().setting<std::string>("model")).stem();
+    }
+  }
+
+  [[nodiscard]] std::string default_run_name() const {
+    const bool is_in_a_run = run_path_ != host().setting<std::string>("run-dir");
+    return (is_in_a_run ? run_path_.parent_path().filename() : "") / run_path_.filename();
+  }
+
   void dispatch_courier() {
-    const fs::path directory = run().directory;
-    const bool is_in_a_run = directory != host().setting<std::string>("run-dir");
     Delivery delivery = journal_->delivery();
-    const Text experiment = host().option<Text>("experiment");
-    const std::string model = fs::path(host().setting<std::string>("model")).stem();
-    const std::string earlier = delivery.experiment.empty() ? model : delivery.experiment;
-    delivery.experiment =
-        experiment.value_or(environment("MLFLOW_EXPERIMENT_NAME").value_or(earlier));
-    delivery.run_name = host()
-                            .option<Text>("run-name")
-                            .value_or((is_in_a_run ? directory.parent_path().filename() : "") /
-                                      directory.filename());
+    choose_experiment(delivery);
+    delivery.run_name = host().option<Text>("run-name").value_or(default_run_name());
     journal_->record(delivery);
 
     Sender sender(
@@ -197,7 +207,7 @@ class Mlflow : public Plugin {
     if (const auto shortfall = deliver_last(host(), courier_, wait_)) {
       host().warn("MLflow lacks some of this run: " + *shortfall +
                   "\nThe next resume sends the rest, and so does `dshost-mlflow RUN_DIR`, for " +
-                  run().directory);
+                  run_path_.string());
     }
   }
 
@@ -221,6 +231,8 @@ class Mlflow : public Plugin {
     finish("FINISHED");
   }
 
+  fs::path run_path_ = run().directory;  // only names the run
+  fs::path files_ = run().directory;     // every file is reached through it
   Courier::Seconds wait_{host().option<double>("wait")};
   std::string saved_run_;
   uint64_t saved_length_ = 0;
@@ -243,7 +255,7 @@ DSHOST_PLUGIN(dshost::mlflow::Mlflow, {
     {"name": "uri", "type": "address", "help": "The server; by default MLFLOW_TRACKING_URI",
      "credentials": "Set MLFLOW_TRACKING_TOKEN, or MLFLOW_TRACKING_USERNAME and _PASSWORD"},
     {"name": "experiment", "type": "string",
-     "help": "Made if need be; by default MLFLOW_EXPERIMENT_NAME, or the model's name"},
+     "help": "Made if need be; by default MLFLOW_EXPERIMENT_NAME or _ID, or the model's name"},
     {"name": "run-name", "type": "string", "help": "By default the run directory's name"},
     {"name": "wait", "type": "duration", "default": 30, "min": 0, "max": 1e7,
      "help": "How long the end of a run waits for what has not been sent"}

@@ -1,5 +1,6 @@
 #include "sender.hpp"
 
+#include <cstdlib>
 #include <utility>
 
 #include "names.hpp"
@@ -10,14 +11,11 @@ namespace {
 namespace fs = std::filesystem;
 using nlohmann::json;
 
-constexpr size_t kMetricsInBatch = 1000;
 constexpr size_t kLongestText = 6000;
-// MLflow takes 100, but only 1 MB, and JSON may write a byte as six.
-constexpr size_t kTextsInBatch = 25;
 constexpr const char* kRunTag = "dshost.run_id";
 
-std::map<std::string, std::string> read_texts(const json& list) {
-  std::map<std::string, std::string> texts;
+Texts read_texts(const json& list) {
+  Texts texts;
   for (const json& entry : list) texts[entry.at("key")] = entry.value("value", "");
   return texts;
 }
@@ -45,7 +43,14 @@ Sender::Sender(Server server, Journal journal, Warn inform, Warn warn)
     : server_(std::move(server)),
       journal_(std::move(journal)),
       inform_(std::move(inform)),
-      warn_(std::move(warn)) {}
+      warn_(std::move(warn)) {
+  // It is kept, so that a command in another shell does not send the run to the default one.
+  if (std::getenv("MLFLOW_WORKSPACE") != nullptr) {
+    delivery_.workspace = line_in_environment("MLFLOW_WORKSPACE").value_or("");
+    journal_.record(delivery_);
+  }
+  server_.use_workspace(delivery_.workspace);
+}
 
 bool Sender::send_some(const Status& status, const std::stop_token& stop) {
   server_.give_up_on(stop);
@@ -69,7 +74,7 @@ void Sender::connect() {
   // Another server, or one that has lost the run, gets everything.
   if (info.at("run_id") != delivery_.mlflow_run) {
     delivery_.mlflow_run = info.at("run_id");
-    delivery_.sent = delivery_.artifacts_sent = 0;
+    delivery_.start_over();
     journal_.record(delivery_);
   }
   status_ = info.value("status", "");
@@ -77,29 +82,49 @@ void Sender::connect() {
   params_ = read_texts(run.value("/data/params"_json_pointer, json::array()));
   tags_ = read_texts(run.value("/data/tags"_json_pointer, json::array()));
   known_ = KnownPoints(run);
-  if (std::exchange(announced_run_, delivery_.mlflow_run) != delivery_.mlflow_run) {
-    inform_("logging to " + server_.address() + "/#/experiments/" + experiment + "/runs/" +
-            delivery_.mlflow_run);
-  }
+  if (batches_ && batches_->run_id() == delivery_.mlflow_run) return;
+  batches_.emplace(delivery_.mlflow_run, warn_);
+  inform_("logging to " + server_.address() + "/#/experiments/" + experiment + "/runs/" +
+          delivery_.mlflow_run + (delivery_.workspace.empty() ? "" : "?workspace=") +
+          delivery_.workspace);
 }
 
+// A deleted experiment keeps its name and takes no runs. To restore it would bring back every run
+// that was deleted with it.
 std::string Sender::find_experiment() {
+  json experiment =
+      delivery_.experiment_id.empty()
+          ? find_or_make_experiment(delivery_.experiment)
+          : server_.get("experiments/get", {{"experiment_id", delivery_.experiment_id}})
+                .at("experiment");
+  const std::string asked = experiment.at("name");
+  std::string name = asked;
+  for (int number = 2; experiment.value("lifecycle_stage", "") == "deleted"; ++number) {
+    name = asked + " (" + std::to_string(number) + ")";
+    experiment = find_or_make_experiment(name);
+  }
+  if (name != asked && std::exchange(announced_experiment_, name) != name) {
+    warn_("the experiment '" + asked + "' was deleted, so this run goes to '" + name + "'");
+  }
+  return experiment.at("experiment_id");
+}
+
+json Sender::find_or_make_experiment(const std::string& name) {
+  const auto find = [&] {
+    return server_.get("experiments/get-by-name", {{"experiment_name", name}}).at("experiment");
+  };
   try {
-    return server_.get("experiments/get-by-name", {{"experiment_name", delivery_.experiment}})
-        .at("experiment")
-        .at("experiment_id");
+    return find();
   } catch (const Refusal& refusal) {
     if (refusal.status != 404) throw;
   }
   try {
-    return server_.post("experiments/create", {{"name", delivery_.experiment}}).at("experiment_id");
+    server_.post("experiments/create", {{"name", name}});
   } catch (const Refusal& refusal) {
-    if (refusal.status != 400) throw;
+    // Runs that start together race to make it.
+    if (refusal.code != "RESOURCE_ALREADY_EXISTS") throw;
   }
-  // Runs that start together race to make it.
-  return server_.get("experiments/get-by-name", {{"experiment_name", delivery_.experiment}})
-      .at("experiment")
-      .at("experiment_id");
+  return find();
 }
 
 // By its tag, since a process may die between making the run and noting its id.
@@ -127,7 +152,7 @@ json Sender::find_run(const std::string& experiment) {
 }
 
 bool Sender::send_records() {
-  json points = json::array();
+  std::vector<json> points;
   Texts names;
   uint64_t reached = delivery_.sent;
   const bool has_all = journal_.read(reached, [&](const json& record, uint64_t end) {
@@ -146,85 +171,71 @@ bool Sender::send_records() {
     reached = end;
     return true;
   });
-  send_texts("tags", names);
-  send_metrics(points);
-  if (std::exchange(delivery_.sent, reached) != reached) journal_.record(delivery_);
+  batches_->send_texts(server_, "tags", names);
+  batches_->send_metrics(server_, points);
+  note_sent(delivery_.sent, reached);
   return has_all;
 }
 
-// A param cannot change, so it keeps its first value and a tag has the present one.
+// A param cannot change, and may have been shortened. Where it differs, a tag has the present
+// value.
 void Sender::send_settings(const json& settings) {
   Texts params;
-  Texts tags;
   for (const auto& [name, value] : settings.items()) {
     const std::string key = key_for(name);
+    if (!params_.contains(key) && !value.is_null()) params[key] = text_of(value);
+  }
+  params_.merge(batches_->send_texts(server_, "params", params));
+
+  Texts tags;
+  for (const auto& [name, value] : settings.items()) {
     const std::string tag = key_for("dshost.now." + name);
-    const auto first = params_.find(key);
-    if (first == params_.end()) {
-      if (!value.is_null()) params[key] = text_of(value);
-    } else if (first->second != text_of(value) || tags_.contains(tag)) {
+    const auto param = params_.find(key_for(name));
+    if (param != params_.end() && (param->second != text_of(value) || tags_.contains(tag))) {
       tags[tag] = text_of(value);
     }
   }
-  send_texts("params", params);
-  send_texts("tags", tags);
-  params_.merge(params);
-  tags_.merge(tags);
+  tags_.merge(batches_->send_texts(server_, "tags", tags));
 }
 
-void Sender::send_texts(const char* kind, const Texts& texts) {
-  for (auto next = texts.begin(); next != texts.end();) {
-    json batch = json::array();
-    for (; next != texts.end() && batch.size() < kTextsInBatch; ++next) {
-      batch.push_back({{"key", next->first}, {"value", next->second}});
-    }
-    server_.post("runs/log-batch", {{"run_id", delivery_.mlflow_run}, {kind, batch}});
-  }
-}
-
-// One row alone may be more than a batch.
-void Sender::send_metrics(const json& points) {
-  for (auto next = points.begin(); next != points.end();) {
-    json batch = json::array();
-    while (next != points.end() && batch.size() < kMetricsInBatch) batch.push_back(*next++);
-    server_.post("runs/log-batch", {{"run_id", delivery_.mlflow_run}, {"metrics", batch}});
-  }
+void Sender::note_sent(uint64_t& count, uint64_t reached) {
+  delivery_.has_gaps |= batches_->has_left_out();
+  if (std::exchange(count, reached) != reached) journal_.record(delivery_);
 }
 
 // One at a time, and behind the metrics: an artifact store that fails holds up nothing else.
 bool Sender::send_artifact() {
-  std::optional<std::string> artifact;
-  uint64_t reached = delivery_.artifacts_sent;
+  Text artifact;
+  uint64_t before = delivery_.artifacts_sent;
+  uint64_t reached = before;
   const bool has_all = journal_.read(reached, [&](const json& record, uint64_t end) {
     if (record.contains("artifact")) artifact = record["artifact"];
-    reached = end;
+    before = std::exchange(reached, end);
     return !artifact;
   });
-  if (artifact) upload(*artifact);
-  if (std::exchange(delivery_.artifacts_sent, reached) != reached) journal_.record(delivery_);
-  if (artifact) fs::remove(journal_.pending(*artifact));
+  // An upload that keeps failing must not have the journal searched again each time.
+  if (artifact) note_sent(delivery_.artifacts_sent, before);
+  const bool is_settled = artifact && upload(*artifact);
+  note_sent(delivery_.artifacts_sent, reached);
+  if (is_settled) fs::remove(journal_.pending(*artifact));
   return has_all;
 }
 
-void Sender::upload(const std::string& artifact) {
-  constexpr long kTooLarge = 413;
+// Returns false if it is worth keeping for another try.
+bool Sender::upload(const std::string& artifact) {
   // One that was sent before, to a run that has since gone, may still be among the logger's files.
   fs::path file = journal_.pending(artifact);
   if (!fs::exists(file)) file = journal_.directory() / artifact;
-  if (!fs::exists(file)) return;
+  if (!fs::exists(file)) return true;
 
   const auto root = proxied_path(artifact_uri_);
-  if (!root) {
-    if (std::exchange(has_warned_of_artifacts_, true)) return;
-    return warn_("media is not sent: the experiment's artifacts do not pass through the server; " +
-                 std::string("use a new experiment, on a server without --no-serve-artifacts"));
+  if (root) return batches_->send_artifact(server_, *root, artifact, file);
+  if (!std::exchange(has_warned_of_artifacts_, true)) {
+    warn_(
+        "media is not sent: the experiment's artifacts do not pass through the server; "
+        "use a new experiment, on a server without --no-serve-artifacts");
   }
-  try {
-    server_.put_artifact(*root + "/" + artifact, file);
-  } catch (const Refusal& refusal) {
-    if (refusal.status != kTooLarge) throw;
-    warn_(artifact + " is not sent: it is too large for the server");
-  }
+  return true;
 }
 
 }  // namespace dshost::mlflow

@@ -1,9 +1,7 @@
 // Brings a run in MLflow up to date with its journal. Whatever fails can be tried again.
 #pragma once
 
-#include <functional>
-#include <map>
-
+#include "batches.hpp"
 #include "journal.hpp"
 #include "known_points.hpp"
 #include "server.hpp"
@@ -17,8 +15,6 @@ struct Status {
 
 class Sender {
  public:
-  using Warn = std::function<void(const std::string&)>;
-
   Sender(Server server, Journal journal, Warn inform, Warn warn);
 
   // Sends a batch of what is due, and the status once the metrics are all there. Returns whether
@@ -26,24 +22,23 @@ class Sender {
   bool send_some(const Status& status, const std::stop_token& stop = {});
 
  private:
-  using Texts = std::map<std::string, std::string>;
-
   void connect();
   std::string find_experiment();
+  nlohmann::json find_or_make_experiment(const std::string& name);
   nlohmann::json find_run(const std::string& experiment);
   bool send_records();
   void send_settings(const nlohmann::json& settings);
-  void send_texts(const char* kind, const Texts& texts);
-  void send_metrics(const nlohmann::json& points);
   bool send_artifact();
-  void upload(const std::string& artifact);
+  bool upload(const std::string& artifact);
+  void note_sent(uint64_t& count, uint64_t reached);
 
   Server server_;
   Journal journal_;
   Warn inform_;
   Warn warn_;
   Delivery delivery_ = journal_.delivery();
-  std::string announced_run_;
+  std::optional<Batches> batches_;
+  std::string announced_experiment_;
   bool has_warned_of_artifacts_ = false;
 
   // As the server has them. After any failure it is asked again.

@@ -1,6 +1,7 @@
 // An MLflow tracking server's REST API.
 #pragma once
 
+#include <chrono>
 #include <filesystem>
 #include <map>
 #include <memory>
@@ -11,27 +12,28 @@
 #include <string>
 #include <vector>
 
+#include "access.hpp"
+
 namespace dshost::mlflow {
 
 // The server has answered, with an error. Any other failure is a std::runtime_error.
 class Refusal : public std::runtime_error {
  public:
-  Refusal(long status, const std::string& message) : std::runtime_error(message), status(status) {}
+  Refusal(long status, std::string code, const std::string& message)
+      : std::runtime_error(message), status(status), code(std::move(code)) {}
 
   long status;
+  std::string code;  // MLflow's, if the answer is its own
 };
-
-// The value of an environment variable without the space around it, unless that leaves nothing.
-std::optional<std::string> environment(const char* name);
 
 // No message holds a credential. Use it on one thread at a time.
 class Server {
  public:
-  // Takes credentials, and the address if none is given, from MLflow's environment variables.
-  // Throws a UsageError if they will not do; it does not connect.
-  explicit Server(const std::optional<std::string>& address);
+  // It does not connect yet.
+  explicit Server(Access access);
 
-  [[nodiscard]] const std::string& address() const { return address_; }
+  [[nodiscard]] const std::string& address() const { return access_.address; }
+  void use_workspace(std::string name) { workspace_ = std::move(name); }
   void give_up_on(std::stop_token stop) { stop_ = std::move(stop); }
 
   // An endpoint is as in "runs/create".
@@ -40,18 +42,36 @@ class Server {
   void put_artifact(const std::string& path, const std::filesystem::path& file);
 
  private:
-  void read_address(const std::string& address);
-  void prepare(const std::string& path);
-  nlohmann::json perform(const char* content_type);
-  [[nodiscard]] std::string escape(const std::string& text) const;
-  [[nodiscard]] std::string explain(long status, const nlohmann::json& reply) const;
+  using Clock = std::chrono::steady_clock;
 
-  std::string address_;
-  std::optional<std::string> user_ = environment("MLFLOW_TRACKING_USERNAME");
-  std::optional<std::string> password_ = environment("MLFLOW_TRACKING_PASSWORD");
-  std::optional<std::string> token_ = environment("MLFLOW_TRACKING_TOKEN");
-  std::optional<std::string> authority_ = environment("MLFLOW_TRACKING_SERVER_CERT_PATH");
-  std::optional<std::string> certificate_ = environment("MLFLOW_TRACKING_CLIENT_CERT_PATH");
+  struct Request {
+    const char* method = "GET";
+    std::string path;
+    const char* content_type = nullptr;
+    std::string body;
+  };
+
+  struct Reply {
+    long status = 0;
+    std::string text;
+    std::chrono::seconds retry_after{};
+  };
+
+  nlohmann::json perform(const Request& request);
+  void wait_for_turn() const;
+  bool renew_aws_keys();
+  Reply exchange(const Request& request);
+  void set_credentials();
+  void set_tls_options();
+  [[nodiscard]] std::vector<std::string> headers_of(const Request& request) const;
+  [[nodiscard]] std::string escape(const std::string& text) const;
+  [[nodiscard]] Refusal explain(const Reply& reply) const;
+  [[nodiscard]] bool may_hold_credentials(const std::string& message) const;
+
+  Access access_;
+  std::string workspace_;
+  std::optional<AwsKeys> aws_keys_;
+  Clock::time_point next_turn_;
   std::shared_ptr<void> curl_;
   std::stop_token stop_;
 };
