@@ -1,8 +1,10 @@
-"""dshost-wandb through W&B's own client, offline, read back from the file that it would sync."""
+"""dshost-wandb through W&B's own client, offline or against a stand-in for its server."""
 
+import gzip
 import html
 import json
 import math
+import re
 import signal
 import struct
 import subprocess
@@ -10,10 +12,10 @@ import subprocess
 import pytest
 from wandb.proto.wandb_internal_pb2 import Record
 
-from harness import BUILD, environment, fit, wait_until
+from harness import BUILD, Run, environment, fit, wait_until
 from processes import finish, launched, send
 from searches import RATES, TOY, Gate, search, searching
-from services import files_holding
+from services import HERMETIC, files_holding, mock_server
 
 BASE = ["toy", "--max-steps", 12, "--val-every", 4, "--log-every", 1]
 ODD = '=../a "b",\\c/é損*'
@@ -75,19 +77,91 @@ class OfflineRun:
         return self.file.parent / "files" / value["path"]
 
 
+class Service:
+    """As much of W&B's server as its client needs to write a history, and to find it again."""
+
+    def __init__(self, status_for_deleted=410):
+        self.rows, self.opened, self.refused = {}, [], []
+        self._deleted, self._status = set(), status_for_deleted
+
+    def delete(self, run_id):
+        self._deleted.add(run_id)
+        del self.rows[run_id]
+
+    def steps(self, run_id):
+        return [row["step"] for row in self.rows[run_id]]
+
+    def __call__(self, request):
+        is_packed = request.headers["Content-Encoding"] == "gzip"
+        body = gzip.decompress(request.body) if is_packed else request.body
+        if request.path == "/graphql":
+            query = json.loads(body)
+            return self._answer(re.search(r"(?:query|mutation) (\w+)", query["query"])[1], query)
+        if found := re.fullmatch(r"/files/me/dshost/(.+)/file_stream", request.path):
+            if found[1] not in self.rows:
+                return 404, {}
+            part = json.loads(body).get("files", {}).get("wandb-history.jsonl", {})
+            if part:
+                self.rows[found[1]][part["offset"] :] = map(json.loads, part["content"])
+        return 200, {}
+
+    def _answer(self, operation, query):
+        name = (query.get("variables") or {}).get("name")
+        data = {"viewer": {"id": "1", "entity": "me", "username": "me"}}
+        if operation == "UpsertBucket" and name in self._deleted:
+            self.refused.append(name)
+            message = f"run {name} was previously created and deleted; try a new run id"
+            return self._status, {"errors": [{"message": message}]}
+        if operation == "UpsertBucket":
+            self.rows.setdefault(name, [])
+            project = {"name": "dshost", "entity": {"name": "me"}}
+            data = {"upsertBucket": {"bucket": {"id": name, "name": name, "project": project}}}
+        elif operation == "RunResumeStatus":
+            self.opened.append(name)
+            data = {"model": {"bucket": self._describe(name)}}
+        elif operation == "Run":
+            data = {"project": {"run": self._describe(name)}}
+        elif operation == "CreateRunFiles":
+            data = {"createRunFiles": {"runID": "1", "uploadHeaders": [], "files": []}}
+        return 200, {"data": data}
+
+    def _describe(self, name):
+        if name not in self.rows:
+            return None
+        rows = self.rows[name]
+        return {
+            "id": name,
+            "name": name,
+            "state": "finished",
+            "config": "{}",
+            "wandbConfig": '{"t": {}}',
+            "summaryMetrics": json.dumps(rows[-1] if rows else {}),
+            "historyTail": json.dumps([json.dumps(row) for row in rows[-1:]]),
+            "eventsTail": "[]",
+            "historyLineCount": len(rows),
+            "eventsLineCount": 0,
+            "logLineCount": 0,
+        }
+
+
 @pytest.fixture
 def follow(tmp_path):
-    """Starts dshost-wandb, which can reach nothing and has none of the user's own settings."""
+    """Starts dshost-wandb, offline unless given a `url`, with none of the user's own settings."""
     env = {k: v for k, v in environment().items() if not k.startswith("WANDB_")}
     env |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_API_KEY": API_KEY}
     env |= {f"WANDB_{part}_DIR": str(tmp_path / "home") for part in ("CONFIG", "CACHE", "DATA")}
     env |= {"WANDB_X_SERVICE_WAIT": "600", "WANDB_INIT_TIMEOUT": "600"}
     started = []
 
-    def start(*arguments):
+    def start(*arguments, url=None, **extra):
+        if url is not None:
+            extra |= {"WANDB_MODE": "online", "WANDB_BASE_URL": url, "HOME": str(tmp_path / "home")}
+            extra |= {name: HERMETIC[name] for name in ("no_proxy", "NO_PROXY")}
         command = [BUILD / "bin" / "dshost-wandb", *arguments]
         started.append(
-            subprocess.Popen(command, env=env, cwd=tmp_path, stderr=subprocess.PIPE, text=True)
+            subprocess.Popen(
+                command, env=env | extra, cwd=tmp_path, stderr=subprocess.PIPE, text=True
+            )
         )
         return started[-1]
 
@@ -189,6 +263,45 @@ def test_waiting_follows_a_stopped_search_until_it_has_finished(tmp_path, follow
     last = search(directory, RATES, options, arguments).run(1)
     finish(follower, 0)
     assert OfflineRun(last.directory).history() == last.history()
+
+
+def test_a_run_that_was_deleted_is_sent_again_and_goes_on_under_its_new_id(tmp_path, follow):
+    saving = [*BASE, "--plugin", "ckpt"]
+    directory = fit(tmp_path / "run", *saving, "--stop-at-step", 6, status=75).directory
+    first = (directory / ".run-id").read_text()
+    service = Service()
+    with mock_server(service) as url:
+        finish(follow(directory, url=url), 0)
+        assert service.opened == [first]
+        steps = service.steps(first)
+
+        service.delete(first)
+        stderr = finish(follow(directory, url=url), 0)
+        assert f"{first}-2" in stderr
+        assert service.steps(f"{first}-2") == steps
+
+        run = fit(directory, *saving)
+        finish(follow(directory, url=url), 0)
+    assert service.steps(f"{first}-2") == run.series("step")
+    assert service.refused == [first]
+    assert API_KEY not in stderr
+    assert files_holding(API_KEY, tmp_path) == []
+
+
+@pytest.mark.slow
+def test_a_run_that_is_deleted_while_it_is_followed_arrives_in_the_end(tmp_path, follow):
+    directory = tmp_path / "run"
+    service = Service(status_for_deleted=409)  # which the client tries again, here only once
+    endless = ["toy", "--max-epochs", 10**6, "--log-every", 500, "--run-dir", directory]
+    with mock_server(service) as url, launched(*endless) as run:
+        wait_until(lambda: (directory / "metrics.jsonl").exists(), 600)
+        follower = follow(directory, url=url, WANDB_X_GRAPHQL_RETRY_MAX="1")
+        wait_until(lambda: ledger_length(directory) > 0, 600)
+        (first,) = service.rows
+        service.delete(first)
+        send(run, run.pid, signal.SIGTERM)
+        finish(follower, 0)
+    assert service.steps(f"{first}-2") == Run(directory).series("step")
 
 
 def test_what_is_no_run_is_refused(tmp_path, follow):

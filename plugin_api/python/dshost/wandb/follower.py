@@ -14,6 +14,8 @@ from dshost.wandb.source import Record, RunFiles
 EXIT_CODES = {"finished": 0, "stopped": 75, "failed": 1, "killed": 137}
 INTERRUPTED = 255  # W&B shows it as killed
 RESULTS = ("status", "samples", "samples_per_second", "stopped_early", "weights_hash", "error")
+# W&B's status for it is also that of a passing conflict, so only the words tell.
+DELETED = "previously created and deleted"
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,45 @@ def say(text: str) -> None:
     print(f"dshost-wandb: {text}", file=sys.stderr)
 
 
+def open_run(directory: Path, target: Target, ledger: Ledger) -> wandb.Run:
+    while True:
+        try:
+            return wandb.init(
+                id=ledger.wandb_id,
+                name=target.name or directory.name,
+                project=target.project,
+                entity=target.entity,
+                group=target.group,
+                dir=target.folder or directory,
+                mode="offline" if target.offline else "online",
+                resume=None if target.offline else "allow",
+                reinit="create_new",
+                # They would describe this process, and not the run.
+                settings=wandb.Settings(
+                    console="off",
+                    disable_git=True,
+                    save_code=False,
+                    x_disable_meta=True,
+                    x_disable_stats=True,
+                    x_save_requirements=False,
+                ),
+            )
+        except wandb.Error as error:
+            if DELETED not in str(error):
+                raise
+        ledger.note_deletion()
+        say(f"this run was deleted in W&B, so it is sent again with the id {ledger.wandb_id}")
+
+
+def is_on_server(target: Target, wandb_id: str) -> bool:
+    """False too if W&B cannot say: opening the run then reports the cause."""
+    try:
+        wandb.Api().run("/".join(filter(None, [target.entity, target.project, wandb_id])))
+    except (wandb.Error, ValueError):
+        return False
+    return True
+
+
 class Session:
     """One W&B run, from init to finish.
 
@@ -42,26 +83,7 @@ class Session:
         self._files, self._ledger, self._offline = files, ledger, target.offline
         self._entries = Entries(files)
         self._config = files.config()
-        self._run = wandb.init(
-            id=run_id,
-            name=target.name or files.directory.name,
-            project=target.project,
-            entity=target.entity,
-            group=target.group,
-            dir=target.folder or files.directory,
-            mode="offline" if target.offline else "online",
-            resume=None if target.offline else "allow",
-            reinit="create_new",
-            # They would describe this process, and not the run.
-            settings=wandb.Settings(
-                console="off",
-                disable_git=True,
-                save_code=False,
-                x_disable_meta=True,
-                x_disable_stats=True,
-                x_save_requirements=False,
-            ),
-        )
+        self._run = open_run(files.directory, target, ledger)
         self._run.config.update(self._config, allow_val_change=True)  # type: ignore[no-untyped-call]
         # W&B's own step can only grow, and a validation shares its step with a training row.
         self._run.define_metric("step")
@@ -121,6 +143,7 @@ class Follower:
         self._target = target
         self._session: Session | None = None
         self._settled: list[tuple[int, int]] | None = None  # the files as W&B has them
+        self._sought_at: str | None = None  # the mark at which W&B was last asked for the run
         self.ending: Record | None = None  # once W&B has it
 
     def poll(self) -> None:
@@ -136,7 +159,8 @@ class Follower:
         mark = None if ending is None else digest_of([ending, self.files.config()])
         if self._session is None:
             ledger = self._open_ledger(run_id)
-            if mark is not None and ledger.mark == mark and self._is_whole(ledger, run_id):
+            is_closed = mark is not None and ledger.mark == mark
+            if is_closed and self._is_whole(ledger, run_id) and not self._has_gone(ledger):
                 ledger.close()
                 self._settled, self.ending = stamp, ending
                 return
@@ -157,10 +181,17 @@ class Follower:
     def _open_ledger(self, run_id: str) -> Ledger:
         target = self._target
         where = "offline" if target.offline else digest_of([target.entity, target.project])
-        return Ledger(self._folder() / f"dshost-{run_id}-{where}.ledger")
+        return Ledger(self._folder() / f"dshost-{run_id}-{where}.ledger", run_id)
 
     def _is_whole(self, ledger: Ledger, run_id: str) -> bool:
         due = {entry.digest for entry in Entries(self.files).read()}
         if self._target.offline:
             return due == ledger.digests and any(self._folder().glob(f"offline-run-*-{run_id}*"))
         return due <= ledger.digests or UNKNOWN in ledger.digests
+
+    def _has_gone(self, ledger: Ledger) -> bool:
+        """It asks once for each ending, lest a run that cannot be read be sent for ever."""
+        if self._target.offline or self._sought_at == ledger.mark:
+            return False
+        self._sought_at = ledger.mark
+        return not is_on_server(self._target, ledger.wandb_id)

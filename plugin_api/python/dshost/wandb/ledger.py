@@ -3,7 +3,7 @@
 import fcntl
 from pathlib import Path
 
-from dshost.wandb.source import UsageError
+from dshost.wandb.source import UsageError, read_bytes
 
 UNKNOWN = "?"
 
@@ -11,7 +11,7 @@ UNKNOWN = "?"
 class Ledger:
     """Line N is the digest of the entry at W&B's step N. A last line, `= MARK`, closes it."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, run_id: str) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         self._file = path.open("a+")
         try:
@@ -26,6 +26,19 @@ class Ledger:
         is_closed = bool(self._lines) and self._lines[-1].startswith("= ")
         self.mark = self._lines.pop()[2:] if is_closed else None
         self.digests = set(self._lines)
+        self._run_id = run_id
+        self._deletions = path.with_suffix(".deleted")  # the ids that W&B refuses, one a line
+
+    @property
+    def wandb_id(self) -> str:
+        """The run's own id, and after each deletion in W&B the next of ID-2, ID-3 and so on."""
+        deleted = len(read_bytes(self._deletions).split())
+        return f"{self._run_id}-{deleted + 1}" if deleted else self._run_id
+
+    def note_deletion(self) -> None:
+        line = f"{self.wandb_id}\n"
+        with self._deletions.open("a") as file:
+            file.write(line)
 
     def __len__(self) -> int:
         return len(self._lines)
