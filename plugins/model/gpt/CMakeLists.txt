@@ -1,1 +1,1 @@
-dshost_add_plugin(gpt LIBTORCH SOURCES gpt.cpp corpus.cpp samples.cpp text.cpp)
+dshost_add_plugin(gpt LIBTORCH SOURCES gpt.cpp contents.cpp corpus.cpp samples.cpp text.cpp)

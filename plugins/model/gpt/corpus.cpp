@@ -1,22 +1,44 @@
 #include "corpus.hpp"
 
 #include <algorithm>
+#include <cstring>
 #include <stdexcept>
 #include <string_view>
+
+#include "contents.hpp"
 
 namespace gpt {
 namespace {
 
 constexpr std::string_view kUtf8Mark = "\xEF\xBB\xBF";
+constexpr size_t kBytesGlancedAt = 4096;
+
+template <class Word>
+int64_t word_at(const std::byte* start) {
+  Word word;
+  std::memcpy(&word, start, sizeof word);
+  return word;
+}
 
 bool ends_line(char byte) { return byte == '\n' || byte == '\r'; }
 
 }  // namespace
 
-Corpus::Corpus(const std::filesystem::path& path, Format format, int64_t window, int64_t vocabulary)
+Corpus::Corpus(const std::filesystem::path& path, Format format, std::optional<int64_t> token_bits,
+               int64_t window, int64_t vocabulary)
     : file_(path), format_(format), window_(window), vocabulary_(vocabulary) {
   if (file_.text().empty()) refuse("it is empty");
-  check_encoding();
+  if (file_.text().starts_with("\x93NUMPY")) {
+    refuse("it is a .npy file; write bare tokens with array.tofile(path)");
+  }
+  if (file_.text().starts_with("\x1F\x8B\x08") && !token_bits) {
+    refuse("it is compressed; unpack it with gunzip");
+  }
+  if (format == Format::kTokens) {
+    choose_token_bytes(token_bits);
+  } else {
+    check_text();
+  }
   if (format == Format::kLines) {
     cut_lines();
   } else {
@@ -39,40 +61,57 @@ void Corpus::refuse(const std::string& cause) const {
   throw std::runtime_error("cannot use " + path().string() + ": " + cause);
 }
 
-int64_t Corpus::token_count() const {
-  return std::ssize(file_.bytes()) / (format_ == Format::kTokens ? 2 : 1);
-}
+int64_t Corpus::token_count() const { return std::ssize(file_.bytes()) / token_bytes_; }
 
 int64_t Corpus::token(int64_t index) const {
-  const auto byte = [&](int64_t offset) { return std::to_integer<int64_t>(file_.bytes()[offset]); };
-  return format_ == Format::kTokens ? byte(2 * index) | byte(2 * index + 1) << 8 : byte(index);
+  const std::byte* start = &file_.bytes()[index * token_bytes_];
+  if (token_bytes_ == 1) return word_at<uint8_t>(start);
+  if (token_bytes_ == 2) return word_at<uint16_t>(start);
+  return token_bytes_ == 4 ? word_at<int32_t>(start) : word_at<int64_t>(start);
 }
 
-// Each of these would otherwise train without complaint, on nonsense.
-void Corpus::check_encoding() const {
+void Corpus::check_text() {
   const std::string_view text = file_.text();
-  if (text.starts_with("\x93NUMPY")) {
-    refuse("it is a .npy file; write bare tokens with array.astype('<u2').tofile(path)");
-  }
-  if (format_ == Format::kTokens) {
-    if (text.size() % 2 == 0) return;
-    refuse("its size is odd (" + std::to_string(text.size()) +
-           " bytes), so it is cut short or does not hold 16-bit tokens");
-  }
-  if (text.starts_with("\x1F\x8B\x08")) refuse("it is compressed; unpack it with gunzip");
   if (format_ == Format::kLines && (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF"))) {
     refuse("it is UTF-16; convert it with iconv -f UTF-16 -t UTF-8");
+  }
+  if (text.substr(0, kBytesGlancedAt).find('\0') != std::string_view::npos) {
+    doubt_ = "has zero bytes, as text does not; if it holds token ids, pass --model.format tokens";
+  }
+}
+
+// The file has no header, and a wrong reading would train without complaint, on nonsense.
+void Corpus::choose_token_bytes(std::optional<int64_t> stated_bits) {
+  const std::string_view bytes = file_.text();
+  const int64_t apparent_bits = apparent_token_bits(bytes);
+  const int64_t bits = stated_bits.value_or(apparent_bits);
+  if (!stated_bits && holds_whole_floats(bytes)) {
+    refuse("it holds floating-point numbers; write array.astype('int32').tofile(path)");
+  }
+  if (!stated_bits && holds_text(bytes)) {
+    refuse("it holds text, not token ids; pass --model.format bytes or lines");
+  }
+  token_bytes_ = bits / 8;
+  if (std::ssize(bytes) % token_bytes_ != 0) {
+    refuse("its size is odd (" + std::to_string(bytes.size()) +
+           " bytes), so it is cut short or does not hold " + std::to_string(bits) + "-bit tokens");
+  }
+  if (apparent_bits > stated_bits.value_or(16)) {
+    doubt_ = "appears to hold " + std::to_string(apparent_bits) + "-bit tokens, and is read as " +
+             std::to_string(bits) + "-bit ones; --model.token-bits states their width";
   }
 }
 
 void Corpus::check_vocabulary(int64_t begin, int64_t end) const {
-  const int64_t width = format_ == Format::kTokens ? 2 : 1;
-  if (vocabulary_ >= int64_t{1} << (8 * width)) return;
+  if (token_bytes_ <= 2 && vocabulary_ >= int64_t{1} << (8 * token_bytes_)) return;
   for (int64_t i = begin; i < end; ++i) {
-    if (token(i) < vocabulary_) continue;
-    refuse("the token " + std::to_string(token(i)) + " at byte " + std::to_string(i * width) +
-           " is outside the vocabulary of " + std::to_string(vocabulary_) +
-           "; check --model.vocab and --model.format");
+    if (const int64_t id = token(i); id >= 0 && id < vocabulary_) continue;
+    const std::string width =
+        " and --model.token-bits (read as " + std::to_string(8 * token_bytes_) + ")";
+    refuse("the token " + std::to_string(token(i)) + " at byte " +
+           std::to_string(i * token_bytes_) + " is outside the vocabulary of " +
+           std::to_string(vocabulary_) + "; check --model.vocab" +
+           (format_ == Format::kTokens ? width : " and --model.format"));
   }
 }
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <dshost/sdk/mapped_file.hpp>
 #include <filesystem>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -20,11 +21,15 @@ inline constexpr int64_t kByteValues = 256;
 class Corpus {
  public:
   // Throws, naming the file and the cause, if the file holds no sample or a token it should not.
-  Corpus(const std::filesystem::path& path, Format format, int64_t window, int64_t vocabulary);
+  // Without `token_bits`, tokens are as wide as they appear to be.
+  Corpus(const std::filesystem::path& path, Format format, std::optional<int64_t> token_bits,
+         int64_t window, int64_t vocabulary);
 
   [[nodiscard]] const std::filesystem::path& path() const { return file_.path(); }
   [[nodiscard]] int64_t size() const { return std::ssize(lengths_); }
   [[nodiscard]] std::span<const int32_t> lengths() const { return lengths_; }
+  // Why the file may not be read as the user meant it to be, or nothing.
+  [[nodiscard]] const std::string& doubt() const { return doubt_; }
 
   // Writes as many inputs, and as many targets, as the sample is long.
   void read(int64_t sample, int64_t* inputs, int64_t* targets) const;
@@ -40,7 +45,8 @@ class Corpus {
   [[noreturn]] void refuse(const std::string& cause) const;
   [[nodiscard]] int64_t token_count() const;
   [[nodiscard]] int64_t token(int64_t index) const;
-  void check_encoding() const;
+  void check_text();
+  void choose_token_bytes(std::optional<int64_t> stated_bits);
   void check_vocabulary(int64_t begin, int64_t end) const;
   void cut_windows();
   void cut_lines();
@@ -48,10 +54,12 @@ class Corpus {
 
   dshost::MappedFile file_;
   Format format_;
+  int64_t token_bytes_ = 1;
   int64_t window_;
   int64_t vocabulary_;
   std::vector<int32_t> lengths_;
   std::vector<LinePiece> pieces_;
+  std::string doubt_;
 };
 
 }  // namespace gpt

@@ -1,4 +1,4 @@
-// A GPT-2 language model over the bytes of a text, its lines, or 16-bit tokens.
+// A GPT-2 language model over the bytes of a text, its lines, or token ids.
 #include <algorithm>
 #include <dshost/sdk/media.hpp>
 #include <dshost/sdk/model.hpp>
@@ -186,12 +186,14 @@ class Gpt : public dshost::Model {
 
 DSHOST_PLUGIN(Gpt, {
   "name": "gpt", "kind": "model",
-  "help": "A GPT-2 language model over the bytes of a text, its lines, or 16-bit tokens",
+  "help": "A GPT-2 language model over the bytes of a text, its lines, or token ids",
   "options": [
     {"name": "data", "type": "path", "help": "The file to learn; predict needs none"},
     {"name": "format", "type": "choice", "choices": ["bytes", "lines", "tokens"],
      "default": "bytes",
-     "help": "Windows of bytes, a line a sample, or windows of little-endian 16-bit tokens"},
+     "help": "Windows of bytes, a line a sample, or windows of little-endian token ids"},
+    {"name": "token-bits", "type": "choice", "choices": ["auto", "16", "32", "64"],
+     "default": "auto", "help": "The width of a token id; auto tells it from each file's contents"},
     {"name": "val-fraction", "type": "float", "default": 0.05, "min": 0, "max": 1,
      "help": "The share of the samples, at the file's end, kept for validation and test"},
     {"name": "val-data", "type": "path", "help": "A file for validation and test, in its place"},

@@ -52,11 +52,21 @@ const Samples::Part& Samples::part_of(Split split) const {
   return split == Split::kTrain ? training_ : held_out_;
 }
 
+Corpus Samples::read(const std::string& path) const {
+  std::optional<int64_t> token_bits;
+  if (const auto stated = host_.option<std::string>("token-bits"); stated != "auto") {
+    token_bits = std::stoi(stated);
+  }
+  Corpus corpus(path, format_, token_bits, window_, vocabulary_);
+  if (!corpus.doubt().empty()) host_.warn(path + " " + corpus.doubt());
+  return corpus;
+}
+
 const Corpus& Samples::corpus() {
   if (corpus_) return *corpus_;
   const Path path = host_.option<Path>("data");
   if (!path) throw dshost::UsageError("gpt needs a file to read: pass --model.data FILE");
-  return corpus_.emplace(*path, format_, window_, vocabulary_);
+  return corpus_.emplace(read(*path));
 }
 
 Samples::Part Samples::training_part() {
@@ -73,7 +83,7 @@ Samples::Part Samples::training_part() {
 
 Samples::Part Samples::held_out_part() {
   if (const Path path = host_.option<Path>("val-data")) {
-    if (!val_corpus_) val_corpus_.emplace(*path, format_, window_, vocabulary_);
+    if (!val_corpus_) val_corpus_.emplace(read(*path));
     return {.corpus = &*val_corpus_, .count = val_corpus_->size()};
   }
   const Corpus& all = corpus();

@@ -34,6 +34,7 @@ class Samples {
   };
 
   [[nodiscard]] const Part& part_of(dshost::Split split) const;
+  [[nodiscard]] Corpus read(const std::string& path) const;
   const Corpus& corpus();
   Part training_part();
   Part held_out_part();
