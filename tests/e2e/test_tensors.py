@@ -57,6 +57,27 @@ def test_every_npy_version_trains_like_the_models_own_data(tmp_path, built_in, v
     assert run.series("val/loss") == []
 
 
+@pytest.mark.parametrize(("order", "endian"), [("F", "<"), ("C", ">"), ("F", ">")])
+def test_an_array_trains_alike_however_its_bytes_are_arranged(tmp_path, built_in, order, endian):
+    arrays = {k: x.astype(x.dtype.newbyteorder(endian), order) for k, x in toy_data().items()}
+    write_npy(tmp_path / "train", arrays)
+    for name in ("._x.npy", ".DS_Store"):  # as a Mac leaves them
+        (tmp_path / "train" / name).write_bytes(bytes(100))
+    assert train(tmp_path).weights_hash == built_in.weights_hash
+
+
+def test_rows_that_are_drawn_at_random_resume_to_the_unbroken_runs_weights(tmp_path):
+    draws = np.arange(SAMPLES) % 2 * 1.5
+    data = toy_data()
+    data["x"][draws == 0] = np.nan  # would fail the run
+    save_file(data | {"sampler.draws": draws}, tmp_path / "train.safetensors")
+    options = [*plugin(tmp_path), "--plugin", "ckpt", "--sched.name", "constant", "toy"]
+    whole = fit(tmp_path / "whole", "--max-epochs", 3, *options)
+    assert whole.summary["samples"] == 3 * 30
+    fit(tmp_path / "parts", "--max-epochs", 1, *options)
+    assert fit(tmp_path / "parts", "--max-epochs", 3, *options).weights_hash == whole.weights_hash
+
+
 def test_trim_cuts_the_padding_off(tmp_path, built_in):
     data = toy_data()
     data["x"] = np.pad(data["x"], [(0, 0), (0, 5)], constant_values=np.nan)
@@ -88,8 +109,6 @@ def test_predict_falls_back_on_the_test_split(tmp_path):
 
 X = toy_data()["x"]
 BAD_ARRAYS = {
-    "fortran": ("x", np.asfortranarray(X), "ascontiguousarray"),
-    "big-endian": ("x", X.astype(">f4"), "astype('<f4')"),
     "objects": ("x", X.astype(object), "pickled"),
     "structured": ("x", np.zeros(SAMPLES, [("é", "f4"), ("b", "i2")]), "each field"),
     "text": ("x", X.astype("U4"), "'<U4' is not"),

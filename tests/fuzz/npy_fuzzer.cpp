@@ -5,7 +5,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const auto input = std::as_bytes(std::span(data, size));
   dshost::safetensors::Tensor tensor;
   try {
-    tensor = dshost::tensors::parse_npy(input);
+    tensor = dshost::tensors::parse_npy(input).tensor;
   } catch (const dshost::safetensors::FormatError&) {
     return 0;
   }

@@ -106,8 +106,8 @@ std::string dtype_of(std::string_view descr) {
       {"u2", "U16"},  {"u4", "U32"}, {"u8", "U64"}, {"f2", "F16"}, {"f4", "F32"}, {"f8", "F64"}};
   if (descr.starts_with("|O")) {
     throw FormatError(
-        "it holds pickled Python objects: pad the samples to one shape, save them as numbers, and "
-        "put their lengths in lengths.npy");
+        "it holds pickled Python objects: save numbers of one type, as frame.to_numpy('float32') "
+        "gives; pad samples to one shape, and put their lengths in lengths.npy");
   }
   const bool has_order = descr.find_first_of("<>|=") == 0;
   const auto found = kTypes.find(descr.substr(has_order ? 1 : 0));
@@ -115,9 +115,6 @@ std::string dtype_of(std::string_view descr) {
     throw FormatError("its type '" + std::string(descr.substr(0, 32)) +
                       "' is not one that a tensor can have: save array.astype('float32') or " +
                       "another type of number");
-  }
-  if (descr.starts_with('>') && safetensors::dtype_size(found->second) > 1) {
-    throw FormatError("it is big-endian: save array.astype('<" + std::string(found->first) + "')");
   }
   return found->second;
 }
@@ -151,23 +148,20 @@ std::string_view take_header(std::span<const std::byte>& bytes) {
 
 }  // namespace
 
-safetensors::Tensor parse_npy(std::span<const std::byte> bytes) {
+NpyArray parse_npy(std::span<const std::byte> bytes) {
   const Header header = HeaderReader(take_header(bytes)).read();
-  safetensors::Tensor tensor{dtype_of(*header.descr), *header.shape, bytes};
+  const safetensors::Tensor tensor{dtype_of(*header.descr), *header.shape, bytes};
   const int64_t size =
       safetensors::count_elements(tensor.shape) * safetensors::dtype_size(tensor.dtype);
-  // With at most one dimension over 1, the two orders are the same.
-  if (*header.fortran_order &&
-      std::ranges::count_if(tensor.shape, [](int64_t extent) { return extent > 1; }) > 1) {
-    throw FormatError("it is in Fortran order: save numpy.ascontiguousarray(array)");
-  }
   if (size != std::ssize(bytes)) {
     throw FormatError(std::string(size > std::ssize(bytes) ? "it is truncated" : "it is too long") +
                       ": " + tensor.dtype + " " + safetensors::shape_text(tensor.shape) +
                       " needs " + std::to_string(size) + " bytes of data, and it has " +
                       std::to_string(bytes.size()));
   }
-  return tensor;
+  return {.tensor = tensor,
+          .column_major = *header.fortran_order,
+          .big_endian = header.descr->starts_with('>')};
 }
 
 }  // namespace dshost::tensors

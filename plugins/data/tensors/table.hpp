@@ -1,5 +1,6 @@
 // One split's tensors, mapped from their files. A sample is a row of each.
 // A tensor NAME.lengths has NAME cut to each batch's longest row.
+// With a tensor sampler.draws, each sample of an epoch is a row drawn at random, with replacement.
 #pragma once
 
 #include <cstdint>
@@ -18,6 +19,8 @@ struct Column {
   std::string dtype;
   std::vector<int64_t> shape;
   std::span<const std::byte> data;
+  bool column_major = false;
+  bool big_endian = false;
   std::vector<int32_t> lengths;  // of each row, if its second dimension is to be cut
 };
 
@@ -27,9 +30,9 @@ class Table {
   static std::optional<Table> open(const std::filesystem::path& directory,
                                    const std::string& split);
 
-  [[nodiscard]] int64_t samples() const { return columns_.begin()->second.shape[0]; }
+  [[nodiscard]] int64_t samples() const;
   [[nodiscard]] const int32_t* lengths() const {
-    return lengths_.empty() ? nullptr : lengths_.data();
+    return lengths_.empty() || !draws_up_to_.empty() ? nullptr : lengths_.data();
   }
   [[nodiscard]] bool has(const std::string& name) const { return columns_.contains(name); }
 
@@ -41,9 +44,12 @@ class Table {
  private:
   Table(std::filesystem::path path, std::map<std::string, Column> columns);
 
+  [[nodiscard]] int64_t row_of(int64_t key, const BatchRequest& request) const;
+
   std::filesystem::path path_;
-  std::map<std::string, Column> columns_;  // never empty
+  std::map<std::string, Column> columns_;
   std::vector<int32_t> lengths_;
+  std::vector<double> draws_up_to_;  // the running sum of sampler.draws
 };
 
 }  // namespace dshost::tensors
