@@ -12,42 +12,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from dshost.export.batch import Layout, Sizes
+from dshost.export.denominators import Denominators
 from dshost.export.refusal import Refusal, line_of
 from dshost.export.source import Result, Step
 from dshost.export.weights import Weight, substituted
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-# The order of the arguments that follow the input and the target.
-_CLASS_LOSSES: dict[Any, tuple[str, ...]] = dict.fromkeys(
-    (functional.cross_entropy, functional.nll_loss),
-    ("input", "target", "weight", "size_average", "ignore_index", "reduce", "reduction"),
-)
-
-
-class _Denominators(TorchFunctionMode):
-    """Notes what each mean cross-entropy was divided by: its targets, less the ignored ones."""
-
-    def __init__(self) -> None:
-        self.found: list[Tensor] = []
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if func in _CLASS_LOSSES:
-            given = dict(zip(_CLASS_LOSSES[func], args, strict=False)) | (kwargs or {})
-            target = given["target"]
-            if given.get("reduction", "mean") == "mean" and not target.is_floating_point():
-                counts = target != given.get("ignore_index", -100)
-                if given.get("weight") is not None:
-                    counts = given["weight"][target * counts] * counts
-                self.found.append(counts.sum())
-        return result
 
 
 @dataclass
@@ -89,10 +61,11 @@ class Program:
         with substituted(self.weights, weights), torch.set_grad_enabled(training):
             batch = self.layout.batch(tensors)
             weight = self.weigh(batch) if self.weigh and self.split != "predict" else None
-            with autocast, _Denominators() as denominators:
+            with autocast, Denominators() as denominators:
                 result = self.step.run(batch, clock)
             if weight is None:
-                weight = denominators.found[0] if len(denominators.found) == 1 else samples
+                divisor = denominators.of(result.loss)
+                weight = samples if divisor is None else divisor
             numbers = self._numbers(result, weight, samples)
             predictions = self._predictions(result, samples)
             gradients = self._gradients(result, weights, seed * numbers[1]) if training else []
