@@ -53,7 +53,13 @@ def _parser() -> argparse.ArgumentParser:
         metavar="NAME=VALUE",
         help="a default for max-epochs, max-steps, accumulate, devices or clip-norm; repeatable",
     )
-    add("--ignore", action="append", metavar="HOOK", help="go without this hook; repeatable")
+    add(
+        "--ignore",
+        action="append",
+        metavar="HOOK",
+        help="go without this hook, or with --data without fresh 'augmentation' or the "
+        "'sampler'; repeatable",
+    )
     add("--verbose", action="store_true", help="show the traceback of a refusal")
     return parser
 

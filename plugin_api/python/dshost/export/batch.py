@@ -13,6 +13,7 @@ from dshost.export.refusal import Refusal, Unavailable
 BATCH = "batch"  # the name of the first dimension
 
 Sizes = dict[str, int]  # of the dimensions that may change
+Axes = dict[str, int]  # for each tensor, the dimension that counts the samples, if not the first
 
 
 class _Fields(dict[str, Any]):
@@ -52,15 +53,24 @@ def _flatten(batch: Any) -> tuple[dict[str, Any], pytree.TreeSpec]:
     return {".".join(map(_key_name, path)) or "0": leaf for path, leaf in leaves}, spec
 
 
-def tensors_of(batch: Any) -> dict[str, Tensor]:
-    """By their keys, or their positions in a tuple: `0`, `1`, `image`, `0.input_ids`."""
-    tensors = {name: x for name, x in _flatten(batch)[0].items() if isinstance(x, Tensor)}
+def shapes_of(batch: Any) -> dict[str, list[int]]:
+    return {name: list(x.shape) for name, x in _flatten(batch)[0].items() if isinstance(x, Tensor)}
+
+
+def tensors_of(batch: Any, axes: Axes | None = None) -> dict[str, Tensor]:
+    """With the samples first, by their keys or their positions in a tuple: `0`, `0.input_ids`."""
+    tensors = {
+        name: x.movedim(axes[name], 0) if axes and 0 < axes.get(name, 0) < x.dim() else x
+        for name, x in _flatten(batch)[0].items()
+        if isinstance(x, Tensor)
+    }
     counts = {len(x) if x.dim() > 0 else 0 for x in tensors.values()}
     if len(counts) != 1 or 0 in counts:
-        shapes = ", ".join(f"{name} {list(x.shape)}" for name, x in tensors.items())
+        shapes = ", ".join(f"{name} {shape}" for name, shape in shapes_of(batch).items())
         raise Refusal(
             f"a batch's tensors must each have a row a sample, but it holds {shapes or 'none'}",
-            "Collate samples into a tuple or dict of tensors, padded, with the samples first.",
+            "Collate samples into a tuple or dict of tensors, padded, with the samples first. "
+            "Compute what belongs to the whole batch in the step, or keep it in a buffer.",
         )
     return tensors
 
@@ -72,12 +82,19 @@ class Layout:
     example: dict[str, Tensor]
     lengths: dict[str, str]  # for each tensor that is a sequence, its second dimension's name
     varying: set[str]  # the dimensions that must be able to change
+    _axes: Axes
     _leaves: dict[str, Any]
     _spec: pytree.TreeSpec
 
     @classmethod
-    def of(cls, batches: Sequence[Any], sequences: Sequence[str] | None, device: str) -> "Layout":
-        seen = [tensors_of(batch) for batch in batches]
+    def of(
+        cls,
+        batches: Sequence[Any],
+        sequences: Sequence[str] | None,
+        device: str,
+        axes: Axes | None = None,
+    ) -> "Layout":
+        seen = [tensors_of(batch, axes) for batch in batches]
         widths = {
             name: tuple(batch[name].shape[1] for batch in seen)
             for name, x in seen[0].items()
@@ -100,6 +117,7 @@ class Layout:
             {name: x.to(device).contiguous() for name, x in seen[0].items()},
             {name: dimensions[width] for name, width in widths.items() if width in dimensions},
             {BATCH} | {name for width, name in dimensions.items() if len(set(width)) > 1},
+            axes or {},
             *_flatten(batches[0]),
         )
 
@@ -132,6 +150,10 @@ class Layout:
     def batch(self, tensors: Sequence[Tensor]) -> Any:
         """Puts the tensors back into the structure that the loader gave."""
         given = dict(zip(self.example, tensors, strict=True))
+        for name, axis in self._axes.items():
+            if axis > 0:
+                moved = given[name].movedim(0, axis)
+                given[name] = moved.clone(memory_format=torch.contiguous_format)
         fix = "Turn it into a tensor in the data set or in its collate_fn."
         leaves = [
             given.get(name, None if leaf is None else Unavailable(f"the batch's '{name}'", fix))

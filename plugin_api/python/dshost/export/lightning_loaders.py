@@ -9,13 +9,14 @@ from dshost.export.refusal import Refusal, line_of
 _STAGES = {"fit": ("train", "val"), "test": ("test",), "predict": ("predict",)}
 
 
-def _only_loader(method: Any) -> Any:
+def _only_loader(split: str, method: Any) -> Any:
     loader = method()
-    if isinstance(loader, list | tuple) and len(loader) == 1:
+    # In training, Lightning gives the step a list of batches for a list of loaders, even of one.
+    if split != "train" and isinstance(loader, list | tuple) and len(loader) == 1:
         loader = loader[0]
     if isinstance(loader, list | tuple | Mapping):
         raise Refusal(
-            f"{method.__name__} returns several loaders, but a split has one",
+            f"{method.__name__} returns a collection of loaders, but a split has one",
             "Join them with ConcatDataset, or give each a run of `dshost validate`.",
             line_of(method),
         )
@@ -39,5 +40,5 @@ def set_up(model: Any, owners: list[Any], given: dict[str, Any]) -> dict[str, An
                 owner.setup(stage)
         if stage == "fit":
             model.configure_model()
-        loaders |= {split: _only_loader(method) for split, method in methods.items()}
+        loaders |= {split: _only_loader(split, method) for split, method in methods.items()}
     return {split: loader for split, loader in loaders.items() if loader is not None} | given
