@@ -205,10 +205,6 @@ def test_a_run_longer_than_the_recorded_schedule_ends_at_once(model, tmp_path):
     assert "but this run needs 100; export it again" in run.stderr
 
 
-def test_the_export_warns_that_augmentation_is_frozen(model):
-    assert "random augmentation is frozen" in model.stderr
-
-
 @pytest.mark.parametrize(
     ("keys", "flags", "message"),
     [

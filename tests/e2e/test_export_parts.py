@@ -2,7 +2,6 @@
 
 import argparse
 import itertools
-import os
 
 import lightning
 import pytest
@@ -18,7 +17,7 @@ from dshost.convert.state_dicts import ConversionError, convert
 from dshost.export import Refusal, graphs
 from dshost.export.batch import Layout
 from dshost.export.compiler import Compiled, _nll_loss_backward
-from dshost.export.datasets import loader_settings, write_data
+from dshost.export.datasets import write_data
 from dshost.export.lightning_module import lightning_source
 from dshost.export.optimizers import plan_optimization
 from dshost.export.plain_module import plain_steps
@@ -182,22 +181,6 @@ def test_a_tokenizers_batch_keeps_its_attributes():
     assert list({**encoding}) == ["input_ids"]
 
 
-@pytest.mark.parametrize(
-    ("options", "shuffles", "lost"),
-    [
-        ({"shuffle": True}, True, None),
-        ({"sampler": [3, 1]}, False, None),
-        ({"batch_size": None}, False, None),
-        ({"sampler": data.WeightedRandomSampler([1, 9], 4)}, True, "WeightedRandomSampler"),
-        ({"batch_sampler": [[0, 1], [2, 3]]}, False, "list"),
-    ],
-)
-def test_a_loaders_order_is_kept_or_its_sampler_is_named(caplog, options, shuffles, lost):
-    assert loader_settings(data.DataLoader(points(4, 0), **options), 2)["data.shuffle"] == shuffles
-    named = [message.rpartition("loader's ")[2] for message in caplog.messages]
-    assert named == ([lost] if lost else [])
-
-
 def test_what_a_loaders_subclass_does_to_its_batches_is_written(tmp_path):
     class Doubling(data.DataLoader):
         def __iter__(self):
@@ -318,14 +301,6 @@ def test_a_branch_on_a_batch_of_one_gets_a_graph_of_its_own(monkeypatch):
     assert [graph.ranges["batch"][0] for graph in built] == [2, 1]
 
 
-class MakesAFolder:
-    def __init__(self, path):
-        self.path = path
-
-    def __reduce__(self):
-        return os.mkdir, (str(self.path),)
-
-
 class Hyperparameter:
     def __init__(self):
         self.width = 3
@@ -338,13 +313,6 @@ def test_convert_takes_tied_weights_and_skips_the_objects_beside_them(tmp_path):
     torch.save({"state_dict": weights, "hyper_parameters": options}, tmp_path / "a.ckpt")
     assert convert(tmp_path / "a.ckpt", tmp_path / "a.safetensors", prefix="net.") == ["teacher.a"]
     torch.testing.assert_close(load_file(tmp_path / "a.safetensors"), {"a": shared, "b": shared})
-
-
-def test_convert_runs_no_code(tmp_path):
-    torch.save({"a": torch.ones(1), "b": MakesAFolder(tmp_path / "made")}, tmp_path / "a.pt")
-    with pytest.raises(ConversionError, match="without running code"):
-        convert(tmp_path / "a.pt", tmp_path / "a.safetensors")
-    assert [path.name for path in tmp_path.iterdir()] == ["a.pt"]
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from dshost.export import graphs
 from dshost.export.batch import BATCH, Layout
-from dshost.export.datasets import loader_settings, write_data
+from dshost.export.datasets import loader_settings, sample_axes, write_data
 from dshost.export.eager import run_eagerly
 from dshost.export.lightning_hooks import is_lightning_module
 from dshost.export.lightning_module import lightning_source
@@ -91,7 +91,7 @@ def _layouts(
             )
         batches = [example] if split == "train" and example is not None else []
         if batches := batches + list(islice(loader, _EXAMPLES)):
-            latest = Layout.of(batches, sequences, device)
+            latest = Layout.of(batches, sequences, device, sample_axes(loader))
         if latest is None:
             fix = "Give example=BATCH, loaders={'train': ...}, a datamodule or a train_dataloader."
             raise Refusal("there is no training batch to trace the model with", fix)
@@ -162,7 +162,9 @@ def export(
     weights = weights_of(model.to(device))
     optimization = plan_optimization(source, weights, settings)
     layouts = _layouts(source, example, sequences, device)
-    defaults = loader_settings(source.loaders.get("train"), layouts["train"].samples)
+    defaults = loader_settings(
+        source.loaders.get("train"), layouts["train"].samples, data is not None
+    )
     served = _sharing(source, layouts)
     programs = [
         Program(
@@ -174,7 +176,7 @@ def export(
     with sdpa_kernel(_EXACT_ATTENTION):
         traces = [graphs.rehearse(program) for program in programs]
         if data is not None:
-            write_data(source.loaders, Path(data))
+            write_data(source.loaders, Path(data), ignore)
         compiled = []
         for program, traced in zip(programs, traces, strict=True):
             log.info("compiling and checking the %s step in %s", program.split, program.precision)
