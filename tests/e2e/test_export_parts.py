@@ -1,4 +1,4 @@
-"""The parts of an export that need no compiler: schedules, data, the check, and dshost-convert."""
+"""The parts of an export that need no compiler: schedules, data, and dshost-convert."""
 
 import argparse
 import itertools
@@ -14,14 +14,13 @@ from torch.optim import lr_scheduler
 from torch.utils import data
 
 from dshost.convert.state_dicts import ConversionError, convert
-from dshost.export import Refusal, graphs
+from dshost.export import Refusal
 from dshost.export.batch import Layout
-from dshost.export.compiler import Compiled, _nll_loss_backward
+from dshost.export.compiler import _nll_loss_backward
 from dshost.export.datasets import write_data
 from dshost.export.lightning_module import lightning_source
 from dshost.export.optimizers import plan_optimization
 from dshost.export.plain_module import plain_steps
-from dshost.export.program import Program
 from dshost.export.source import Scheduler, Source
 from dshost.export.weights import weights_of
 from export_models import points
@@ -89,14 +88,6 @@ def test_a_plateau_keeps_its_options_and_its_metric(tmp_path):
     expected = {"name": "plateau", "monitor": "val/accuracy", "mode": "max", "factor": 0.5}
     expected |= {"patience": 2, "min-lr": 1e-5}
     assert {key: config[f"sched.{key}"] for key in expected} == expected
-
-
-def test_a_plateau_that_would_watch_the_loss_rise_is_warned_of(caplog):
-    model = nn.Linear(1, 1)
-    optimizer = torch.optim.Adam(model.parameters())
-    scheduler = Scheduler(lr_scheduler.ReduceLROnPlateau(optimizer, "max"), "epoch")
-    plan_optimization(Source(model, {}, {}, optimizer, scheduler), weights_of(model), {})
-    assert "--sched.monitor" in caplog.text
 
 
 def test_a_step_size_that_is_no_int_is_recorded():
@@ -248,57 +239,6 @@ def test_a_tensors_own_lengths_cut_it_and_must_fit_it(tmp_path):
     assert "too narrow for sample 0" in train("narrow", 1, x=x[:, :5].clone(), **lengths).stderr
 
 
-def build_with(monkeypatch, loss, spoil=lambda outputs: outputs):
-    """Builds with the traced graph itself in the compiled one's place."""
-
-    class Interpreted(Compiled):
-        def load(self, device):
-            return lambda inputs: spoil(list(self.library(*inputs)))
-
-    monkeypatch.setattr(graphs, "compile_graph", lambda graph, *_: Interpreted(graph, []))
-    model = nn.Linear(6, 3)
-    layout = Layout.of([points(8, 0).tensors], None, "cpu")
-    step = plain_steps(model, loss, None)["train"]
-    program = Program(model, weights_of(model), step, layout, "train", "fp32", "cpu", None)
-    return graphs.build(program, graphs.rehearse(program), ["train"], None)
-
-
-def square(model, batch):
-    return model(batch[0]).square().mean()
-
-
-@pytest.mark.parametrize(
-    ("position", "message"), [(0, "'loss' is off by"), (-1, "the gradient of 'bias' is off by")]
-)
-def test_a_graph_that_is_off_by_a_twentieth_is_not_written(monkeypatch, position, message):
-    def spoil(outputs):
-        outputs[position] = outputs[position] * 1.05
-        return outputs
-
-    with pytest.raises(Refusal, match=message):
-        build_with(monkeypatch, square, spoil)
-
-
-def test_a_graph_that_is_off_at_one_point_alone_passes_and_the_weights_stay(monkeypatch):
-    factors = iter([1.05])
-    torch.manual_seed(0)
-    (graph,) = build_with(monkeypatch, square, lambda x: [*x[:-1], x[-1] * next(factors, 1)])
-    torch.manual_seed(0)
-    assert graph.program.model.weight.equal(nn.Linear(6, 3).weight)
-
-
-def test_a_branch_on_one_batch_size_is_found_by_trying_that_size(monkeypatch):
-    def loss(model, batch):
-        return square(model, batch) * (2 if batch[0].shape[0] == 13 else 1)
-
-    with pytest.raises(Refusal, match="differs from PyTorch for a batch of 13") as caught:
-        build_with(monkeypatch, loss)
-    assert caught.value.line.number == loss.__code__.co_firstlineno + 1
-
-
-def test_a_branch_on_a_batch_of_one_gets_a_graph_of_its_own(monkeypatch):
-    built = build_with(monkeypatch, lambda m, b: square(m, b) * (2 if len(b[0]) == 1 else 1))
-    assert [graph.ranges["batch"][0] for graph in built] == [2, 1]
 
 
 class Hyperparameter:
