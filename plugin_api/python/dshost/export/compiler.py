@@ -14,8 +14,9 @@ import torch
 import torch._inductor
 import torch.utils.deterministic
 from torch import Tensor
-from torch._inductor import cpp_builder, cpu_vec_isa, decomposition, lowering
+from torch._inductor import cpp_builder, cpu_vec_isa, decomposition, ir, lowering
 from torch._inductor.codegen.cpp import KernelGroup
+from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 from torch.fx import GraphModule
 from torchgen.aoti.fallback_ops import inductor_fallback_ops  # type: ignore[import-untyped]
 
@@ -150,6 +151,32 @@ def _without_teams_of_one() -> Iterator[None]:
 
 
 @contextmanager
+def _with_loops_that_write() -> Iterator[None]:
+    """Inductor's C++ needs a variable for each tensor that a loop carries, but declares none for
+    those that the loop changes in place, as a scan does its outputs."""
+    generate: Any = CppWrapperCpu.codegen_while_loop
+
+    def complete(wrapper: Any, loop: Any, *arguments: Any) -> None:
+        declared = {output.indices[0][1]: output for output in loop.outputs}
+        outputs = [
+            declared.get(i) or ir.Buffer(name=f"{loop.get_name()}_carried{i}", layout=loop.layout)
+            for i in range(len(loop.carried_inputs))
+        ]
+        with mock.patch.object(loop, "outputs", outputs):
+            generate(wrapper, loop, *arguments)
+
+    with mock.patch.object(CppWrapperCpu, "codegen_while_loop", complete):
+        yield
+
+
+def _expand(tensor: Any, sizes: Any, **_: Any) -> Any:
+    """Inductor cannot take a view of a constant that it has expanded, as Beta(x, 2.0) does."""
+    if isinstance(tensor, ir.Constant):
+        tensor = lowering._full(tensor.value, tensor.device, tensor.dtype, [])
+    return lowering.expand(tensor, sizes)
+
+
+@contextmanager
 def _built_for(processor: Processor) -> Iterator[None]:
     """Inductor would use all that this very processor has, and link LibTorch's CUDA half."""
     native = cpp_builder._get_optimization_cflags
@@ -201,6 +228,8 @@ def compile_graph(
     with ExitStack() as stack:
         for context in (_built_for(processor), _without_atomic_sums(), _quiet(), torch.no_grad()):
             stack.enter_context(context)
+        stack.enter_context(mock.patch.dict(lowering.lowerings, {aten.expand.default: _expand}))
+        stack.enter_context(_with_loops_that_write())
         stack.enter_context(mock.patch.dict(lowering._maybe_layout_constraints, layouts))
         if device == "cpu":
             stack.enter_context(_through_the_dispatcher())

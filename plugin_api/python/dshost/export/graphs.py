@@ -13,9 +13,10 @@ from dshost.export.purity import refuse_python_state
 from dshost.export.refusal import Line, Refusal, line_of, line_that_raised, log, summary_of
 from dshost.export.tracing import LARGEST, Trace, trace
 
-_ANY_SIZE = (
-    "Use x.shape[0] as it is, with no int(), loop or condition on it. If a length never changes, "
-    "leave it out of sequences=[...]."
+_ANY_BATCH = "Use x.shape[0] as it is, with no int(), loop or condition on it."
+_ANY_LENGTH = (
+    "Use x.shape[1] as it is, with no int(), loop or condition on it. Or pad every sample to one "
+    "length, and give sequences=[] to say that it never changes."
 )
 
 
@@ -25,6 +26,11 @@ class Graph:
     compiled: Compiled
     ranges: dict[str, tuple[int, int]]
     splits: list[str]
+
+
+def _advice(sizes: Sizes, example: Sizes) -> str:
+    is_of_a_length = any(size != example[name] for name, size in sizes.items() if name != BATCH)
+    return _ANY_LENGTH if is_of_a_length else _ANY_BATCH
 
 
 def _describe(sizes: Sizes) -> str:
@@ -53,7 +59,9 @@ def rehearse(program: Program) -> Trace:
             line = next((x.line for x in traced.assumptions if not x.holds(other)), None)
             what = "batch size" if name == BATCH else name
             raise Refusal(
-                f"this depends on the {what}, which must be free to change", _ANY_SIZE, line
+                f"this depends on the {what}, which must be free to change",
+                _advice(other, sizes),
+                line,
             )
     return traced
 
@@ -91,18 +99,19 @@ def _compile(program: Program, traced: Trace, sizes: Sizes, processor: Processor
 
 
 def _insist(program: Program, run: Runner, sizes: Sizes, line: Line | None = None) -> None:
+    advice = _advice(sizes, program.layout.sizes)
     try:
         problem = difference(program, run, sizes, run_eagerly(program, sizes))
     except Refusal:
         raise
     except Exception as error:
         problem = f"the step fails for {_describe(sizes)} ({summary_of(error)})"
-        raise Refusal(problem, _ANY_SIZE, line_that_raised(error)) from error
+        raise Refusal(problem, advice, line_that_raised(error)) from error
     if problem:
         raise Refusal(
             f"the compiled {program.split} step differs from PyTorch for {_describe(sizes)}: "
             + problem,
-            _ANY_SIZE if line else "Look for what a tracer cannot see, such as `x.data = ...`.",
+            advice if line else "Look for what a tracer cannot see, such as `x.data = ...`.",
             line or line_of(program.step.written_as),
         )
 

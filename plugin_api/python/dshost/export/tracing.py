@@ -20,7 +20,9 @@ from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from dshost.export.batch import Sizes
+from dshost.export.distributions import traceable_distributions
 from dshost.export.program import Program
+from dshost.export.recurrent import RecurrentLoops
 from dshost.export.refusal import Line, Refusal, current_line, line_that_raised, summary_of
 from dshost.export.weights import attributes_kept
 
@@ -82,7 +84,7 @@ def _symbolic_len() -> Iterator[None]:
 
 def _record(program: Program, mode: fake_tensor.FakeTensorMode, inputs: list[Tensor]) -> Any:
     def step(*tensors: Tensor) -> tuple[Tensor, ...]:
-        with _symbolic_len():
+        with _symbolic_len(), traceable_distributions(), RecurrentLoops():
             return program(*tensors)
 
     try:
