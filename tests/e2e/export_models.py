@@ -123,6 +123,47 @@ def normalised():
     return {"model": Normalised(), "datamodule": Points()}
 
 
+def reader():
+    """Recurrent layers over lines of many lengths, distributions, and questions for the Trainer."""
+    import lightning
+    from torch.distributions import Beta, Normal, kl_divergence
+
+    class Reader(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.embed = nn.Embedding(9, 4)
+            self.lstm = nn.LSTM(4, 3, batch_first=True, bidirectional=True)
+            self.gru = nn.GRU(6, 6, batch_first=True)
+            self.register_buffer("noise", torch.tensor(0.0))  # the draws are made, but not used
+
+        def training_step(self, batch):
+            states, _ = self.lstm(self.embed(batch[0]))
+            centre, spread = self.gru(states)[1][0].chunk(2, 1)
+            posterior = Normal(centre, spread.exp())
+            draws = posterior.rsample() * Beta(spread.exp(), 2.0).rsample()
+            error = functional.cross_entropy(4 * centre + self.noise * draws, batch[1])
+            return error + kl_divergence(posterior, Normal(0, 1)).mean()
+
+        def configure_optimizers(self):
+            optimizer = torch.optim.SGD(self.trainer.model.parameters(), 0.3)
+            steps = self.trainer.estimated_stepping_batches
+            cosine = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+            return [optimizer], [{"scheduler": cosine, "interval": "step"}]
+
+    def collate(lines):
+        return nn.utils.rnn.pad_sequence(lines, True), torch.stack([x[0] % 3 for x in lines])
+
+    class Lines(lightning.LightningDataModule):
+        def train_dataloader(self):
+            random = torch.Generator().manual_seed(1)
+            lengths = [n for n in (5, 1, 9, 2) for _ in range(4)] + [40]
+            lines = [torch.randint(1, 9, (n,), generator=random) for n in lengths]
+            return DataLoader(lines, 4 // self.trainer.world_size, collate_fn=collate)
+
+    torch.manual_seed(0)
+    return {"model": Reader(), "datamodule": Lines()}
+
+
 def classifier(model, side, rate):
     random = torch.Generator().manual_seed(1)
     images = torch.randn(13, 3, side, side, generator=random)

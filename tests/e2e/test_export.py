@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from export_models import normalised, perceptron, points
+from export_models import normalised, perceptron, points, reader
 from exports import export
 from harness import command, dshost, environment, fingerprint, fit, wait_until
 from services import HERMETIC, reserved_port
@@ -28,6 +28,11 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def halves(tmp_path_factory):
     return export(tmp_path_factory, "normalised", "--precision", "bf16", "--precision", "fp16")
+
+
+@pytest.fixture(scope="module")
+def recurrent(tmp_path_factory):
+    return export(tmp_path_factory, "reader", "--set", "max-steps=20")
 
 
 class History(lightning.Callback):
@@ -296,3 +301,13 @@ def test_a_batch_that_pytorch_itself_cannot_train_on_is_refused(halves, tmp_path
     assert "fails for a batch of 1, in PyTorch too" in halves.stderr
     run = halves.fit(tmp_path, "--data.drop-last=false", status=2)
     assert "a batch has a size of 1, but the model needs at least 2" in run.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_recurrent_model_trains_as_in_lightning_on_any_ranks(recurrent, tmp_path, ranks):
+    peer = reader()
+    history = fit_in_lightning(**peer)
+    run = recurrent.fit(tmp_path, *TWENTY, "--plugin", "ddp", "--devices", ranks)
+    assert run.series("train/loss") == pytest.approx(history.losses, abs=1e-4)
+    torch.testing.assert_close(weights(run), dict(peer["model"].state_dict()), atol=1e-4, rtol=0)

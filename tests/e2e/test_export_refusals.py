@@ -95,7 +95,11 @@ def uses_the_logger(self, logits, y, batch_idx):
 
 
 def uses_the_trainer(self, logits, y, batch_idx):
-    return logits / self.trainer.world_size  # self.trainer does not exist
+    return logits / self.trainer.callback_metrics["top"]  # trainer.callback_metrics does not exist
+
+
+def packs(self, logits, y, batch_idx):
+    nn.utils.rnn.pack_padded_sequence(logits, y.sign() + 1, True, False)  # the padded batch
 
 
 def uses_numpy(self, logits, y, batch_idx):
@@ -160,7 +164,7 @@ def fails(self, logits, y, batch_idx):
         *(loops_over_samples, uses_the_batch_index, uses_the_logger, uses_the_trainer, uses_numpy),
         *(counts, collects, collects_globally, carries_state, changes_a_buffer_that_is_not_saved),
         *(changes_a_parameter, draws_in_python, updates_a_metric, logs_a_metric, logs_a_maximum),
-        *(logs_two_values_as_one, fails),
+        *(logs_two_values_as_one, packs, fails),
     ],
 )
 def test_a_step_is_refused_at_the_line_at_fault(tmp_path, meddle):

@@ -119,6 +119,24 @@ def _sharing(source: Source, layouts: dict[str, Layout]) -> dict[str, list[str]]
     return served
 
 
+def _check_monitor(source: Source, programs: list[Program]) -> None:
+    watched = source.scheduler.monitor if source.scheduler else None
+    for program in (x for x in programs if watched and x.split == "val"):
+        names = ["loss", *program.metrics]
+        if watched not in [f"val/{name}" for name in names]:
+            problem = f"the scheduler watches {watched}, which the step does not give"
+            raise program.refusal(problem, f"Monitor one of: {', '.join(names)}.")
+
+
+def _for_any_ranks(defaults: Settings) -> Settings:
+    """A batch size or a rate that was worked out from the number of ranks is right only for steps
+    of as many samples as those ranks would take."""
+    samples = defaults["batch-size"] * defaults.get("devices", 1) * defaults.get("accumulate", 1)
+    log.info("the model asks for the number of ranks; a step will have %d samples on any", samples)
+    others = {name: value for name, value in defaults.items() if name != "accumulate"}
+    return others | {"global-batch-size": samples}
+
+
 def export(
     model: nn.Module,
     output: str | os.PathLike[str],
@@ -128,6 +146,7 @@ def export(
     optimizer: Optimizer | None = None,
     scheduler: Any = None,
     interval: str = "step",
+    monitor: str | None = None,
     datamodule: Any = None,
     loaders: Mapping[str, Iterable[Any]] | None = None,
     example: Any = None,
@@ -145,7 +164,7 @@ def export(
     _check_request(path, precisions, device, loaders)
     processor = Processor.choose(cpu)
     if is_lightning_module(model):
-        if any(x is not None for x in (loss, predict, optimizer, scheduler)):
+        if any(x is not None for x in (loss, predict, optimizer, scheduler, monitor)):
             problem = "a LightningModule brings its own loss, predict, optimizer and scheduler"
             raise Refusal(problem, "Leave those arguments out.")
         source = lightning_source(model, datamodule, loaders, settings, ignore)
@@ -153,7 +172,8 @@ def export(
         if datamodule is not None or (scheduler is not None and optimizer is None):
             problem = "a datamodule needs a LightningModule, and a scheduler its optimizer"
             raise Refusal(problem, "Give loaders={...} and optimizer=....")
-        schedule = None if scheduler is None else Scheduler(scheduler, interval)
+        watched = monitor and f"val/{monitor.removeprefix('val/')}"
+        schedule = None if scheduler is None else Scheduler(scheduler, interval, watched)
         source = Source(model, plain_steps(model, loss, predict), loaders, optimizer, schedule)
     if data is not None and "train" not in source.loaders:
         raise Refusal("there is no training loader to write out", "Give loaders={'train': ...}.")
@@ -175,6 +195,7 @@ def export(
     ]
     with sdpa_kernel(_EXACT_ATTENTION):
         traces = [graphs.rehearse(program) for program in programs]
+        _check_monitor(source, programs)
         if data is not None:
             write_data(source.loaders, Path(data), ignore)
         compiled = []
@@ -186,12 +207,13 @@ def export(
     defaults |= {"precision": precisions[0]} | (
         {} if "val" in layouts else {"limit-val-batches": 0}
     )
+    defaults |= optimization.settings | settings
     Package(
         title=type(model).__name__,
         weights=weights,
         graphs=compiled,
         optimization=optimization,
-        defaults=defaults | optimization.settings | settings,
+        defaults=_for_any_ranks(defaults) if source.depends_on_ranks() else defaults,
         weight_per_sample=float(run_eagerly(programs[0], sizes).outputs[0][1]) / sizes[BATCH],
         device=device,
         processor=processor,

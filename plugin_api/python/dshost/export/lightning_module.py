@@ -1,10 +1,9 @@
 """An unmodified LightningModule, read as Lightning's Trainer would read it."""
 
 import inspect
-import math
 import re
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 from dshost.export.lightning_hooks import is_lightning_module, is_overridden, refuse_lost_hooks
 from dshost.export.lightning_loaders import set_up
 from dshost.export.lightning_optimizers import insist_on_watched, read_optimizers
+from dshost.export.lightning_trainer import CLOCK, TrainerStandIn
 from dshost.export.plain_module import named_predictions
 from dshost.export.refusal import Refusal, Unavailable, current_line
 from dshost.export.source import SPLITS, Metric, Result, Settings, Source, Step
@@ -21,10 +21,8 @@ from dshost.export.source import SPLITS, Metric, Result, Settings, Source, Step
 _STEPS = dict(
     zip(SPLITS, ("training_step", "validation_step", "test_step", "predict_step"), strict=True)
 )
-_PHASES = {"training": "train", "validating": "val", "testing": "test", "predicting": "predict"}
 _SPLIT_PREFIX = {"train": "train(ing)?", "val": "val(id(ation)?)?", "test": "test", "predict": "$^"}
 _LOG_OPTIONS = ("prog_bar", "logger", "on_step", "on_epoch", "reduce_fx")
-_CLOCK = "self.global_step and self.current_epoch are there, as tensors."
 
 
 def metric_name(split: str, logged: str) -> str:
@@ -33,39 +31,8 @@ def metric_name(split: str, logged: str) -> str:
     return re.sub(f"^{prefix}[_/]|[_/]{prefix}$", "", logged, count=1)
 
 
-class _Trainer(Unavailable):
-    """Knows the run's length, which configure_optimizers often asks for, and nothing else."""
-
-    datamodule: Any
-
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(
-            "this part of self.trainer",
-            "It offers max_epochs, max_steps and estimated_stepping_batches once --set "
-            f"max-epochs=N or max-steps=N gives the run's length. In a step, {_CLOCK}",
-        )
-        self._settings = settings
-        self.accumulate_grad_batches = int(settings.get("accumulate", 1))
-        if "max-steps" in settings or "max-epochs" in settings:
-            self.max_steps = int(settings.get("max-steps", -1))
-        if "max-epochs" in settings:
-            self.max_epochs = int(settings["max-epochs"])
-
-    def __bool__(self, *_: object) -> bool:
-        return True
-
-    def plan(self, loader: Any) -> None:
-        limits = [self.max_steps] if "max-steps" in self._settings else []
-        if "max-epochs" in self._settings:
-            batches = self.accumulate_grad_batches * int(self._settings.get("devices", 1))
-            with suppress(TypeError):  # a stream has no length
-                limits.append(self.max_epochs * math.ceil(len(loader) / batches))
-        if limits:
-            self.estimated_stepping_batches = min(limits)
-
-
 @contextmanager
-def _attached(model: nn.Module, trainer: _Trainer, logged: Any = None) -> Iterator[None]:
+def _attached(model: nn.Module, trainer: TrainerStandIn, logged: Any = None) -> Iterator[None]:
     modules = [module for module in model.modules() if is_lightning_module(module)]
     before = [vars(module)["_trainer"] for module in modules]
     try:
@@ -124,12 +91,9 @@ def _result(split: str, output: Any, metrics: dict[str, Any]) -> Result:
     return Result(loss, metrics)
 
 
-def _stand_ins(owners: list[Any], trainer: _Trainer) -> ExitStack:
-    """For a datamodule's trainer, and for the optimizer or scheduler if the module has kept it."""
+def _without_optimizers(model: nn.Module) -> ExitStack:
+    """Hides the optimizer or scheduler, if the module has kept it."""
     stack = ExitStack()
-    *datamodules, model = owners
-    for datamodule in datamodules:
-        stack.enter_context(mock.patch.object(datamodule, "trainer", trainer, create=True))
     fix = "Return the scheduler from configure_optimizers: dshost steps it, and logs the rate."
     for name, value in list(vars(model).items()):
         if isinstance(value, torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler):
@@ -139,7 +103,7 @@ def _stand_ins(owners: list[Any], trainer: _Trainer) -> ExitStack:
 
 
 def _step(
-    source: Source, owners: list[Any], split: str, trainer: _Trainer, watched: str | None
+    source: Source, owners: list[Any], split: str, trainer: TrainerStandIn, watched: str | None
 ) -> Step:
     model = owners[-1]
     method = getattr(model, _STEPS[split])
@@ -149,20 +113,22 @@ def _step(
         for name in ("on_before_batch_transfer", "on_after_batch_transfer")
     )
     takes_index = len(inspect.signature(method).parameters) > 1
-    index = Unavailable("batch_idx", f"Remove its use; {_CLOCK}")
+    index = Unavailable("batch_idx", f"Remove its use; {CLOCK}")
     absent = "Remove the call: dshost writes what self.log is given."
 
     def run(batch: Any, clock: Tensor) -> Result:
         logged = _Log(split)
-        vars(trainer).update({name: split == value for name, value in _PHASES.items()})
-        properties = mock.patch.multiple(
+        loggers = mock.patch.multiple(
             base,
-            global_step=clock[0],
-            current_epoch=clock[1],
             logger=Unavailable("self.logger", absent),
             loggers=Unavailable("self.loggers", absent),
         )
-        with properties, _stand_ins(owners, trainer), _attached(model, trainer, logged):
+        with (
+            loggers,
+            _without_optimizers(model),
+            trainer.stepping(split, clock),
+            _attached(model, trainer, logged),
+        ):
             batch = after(before(batch, 0), 0)
             output = method(batch, index) if takes_index else method(batch)
         if split == "val":
@@ -181,15 +147,17 @@ def lightning_source(
 ) -> Source:
     refuse_lost_hooks(model, datamodule, ignore)
     owners = [model] if datamodule is None else [datamodule, model]
-    trainer = _Trainer(settings)
+    trainer = TrainerStandIn(model, datamodule, settings)
     if datamodule is not None:
-        trainer.datamodule = datamodule
+        datamodule.trainer = trainer  # for good, since its loaders are read later
     with _attached(model, trainer):
         source = Source(model, {}, set_up(model, owners, loaders))
+        source.depends_on_ranks = trainer.told_the_ranks
         trainer.plan(source.loaders.get("train"))
         watched = read_optimizers(source, model.configure_optimizers)
     if source.scheduler:
         source.scheduler.surroundings = lambda: _attached(model, trainer)
+        source.scheduler.run_length = trainer.told_length(source.scheduler.interval)
         if watched:
             source.scheduler.monitor = f"val/{metric_name('val', watched)}"
 

@@ -42,7 +42,8 @@ def read_optimizers(source: Source, configure: Callable[[], Any]) -> str | None:
     if source.scheduler.interval != "epoch":
         fix = "Use the interval 'epoch', and `dshost --val-every N` to look more often."
         raise Refusal("a plateau's patience would count validations, not steps", fix, line)
-    return str(entry.get("monitor", monitor) or "val_loss")
+    watched: str | None = entry.get("monitor") or monitor
+    return watched or ("val_loss" if source.scheduler.instance.mode == "min" else None)
 
 
 def insist_on_watched(source: Source, watched: str | None, validated: Collection[str]) -> None:

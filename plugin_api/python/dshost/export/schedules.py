@@ -1,6 +1,7 @@
 """A PyTorch scheduler as one of dshost's schedules, or else as a recording of its rates."""
 
 import copy
+import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -34,7 +35,7 @@ def _plateau(scheduler: Scheduler, group: int) -> Settings:
     settings = {name.replace("_", "-"): getattr(given, name) for name in names}
     return settings | {
         "name": "plateau",
-        "monitor": scheduler.monitor,
+        "monitor": scheduler.monitor or "val/loss",
         "min-lr": given.min_lrs[group],
     }
 
@@ -72,8 +73,11 @@ def _named(scheduler: Scheduler, group: int, length: int | None) -> Settings | N
         settings = {"name": "cosine", "total": given.T_max}
     elif type(given) is lr_scheduler.LambdaLR:
         settings = _from_transformers(given.lr_lambdas[group])
+    # Without a total it spans the run, as it would in Lightning on any number of ranks.
+    if settings and scheduler.run_length and settings.get("total") == scheduler.run_length:
+        del settings["total"]
     # Past its end, dshost's cosine stays at the bottom where PyTorch's rises again.
-    if settings and settings["name"] == "cosine" and (length is None or length > settings["total"]):
+    elif settings and settings["name"] == "cosine" and (length or math.inf) > settings["total"]:
         return None
     counts = ("warmup", "total", "step-size")
     if settings and not all(isinstance(settings.get(x, 0), int) for x in counts):
@@ -142,8 +146,12 @@ def schedules_of(
     if getattr(scheduler.instance, "last_epoch", 0) > 0:
         raise Refusal("the scheduler has already been stepped", "Export with a new one.", line)
 
-    if getattr(scheduler.instance, "mode", None) == "max" and scheduler.monitor == "val/loss":
-        log.warning("the scheduler would watch val/loss rise; give dshost --sched.monitor val/NAME")
+    if getattr(scheduler.instance, "mode", None) == "max" and scheduler.monitor is None:
+        raise Refusal(
+            "the scheduler waits for a metric to rise, but none is named",
+            'Give "monitor": NAME beside the scheduler, such as "accuracy".',
+            line,
+        )
 
     length = settings.get(f"max-{scheduler.interval}s")
     interval = {"interval": scheduler.interval}

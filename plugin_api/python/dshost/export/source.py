@@ -39,7 +39,8 @@ class Step:
 class Scheduler:
     instance: Any
     interval: str  # "step" or "epoch"
-    monitor: str = "val/loss"
+    monitor: str | None = None  # the metric that a plateau watches
+    run_length: int | None = None  # in intervals, if the scheduler was built with it in mind
     surroundings: Callable[[], AbstractContextManager[None]] = nullcontext  # for its step()
 
 
@@ -51,3 +52,5 @@ class Source:
     optimizer: Optimizer | None = None
     scheduler: Scheduler | None = None
     optimizer_line: Line | None = None
+    # Whether the model has asked for their number so far, as a step still may.
+    depends_on_ranks: Callable[[], bool] = lambda: False
