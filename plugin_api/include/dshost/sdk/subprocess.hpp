@@ -116,7 +116,8 @@ class Subprocess {
     ::setpgid(0, 0);
     sigset_t stops;
     ::sigemptyset(&stops);
-    for (const int signal : {SIGTERM, SIGINT, SIGUSR1, SIGUSR2}) ::sigaddset(&stops, signal);
+    for (const int signal : {SIGTERM, SIGINT, SIGHUP, SIGUSR1, SIGUSR2})
+      ::sigaddset(&stops, signal);
     ::sigprocmask(SIG_SETMASK, &stops, nullptr);
     ::dup2(launch.output, STDOUT_FILENO);
     ::dup2(launch.errors, STDERR_FILENO);
