@@ -19,22 +19,30 @@ int usable_gpus(const Selection& selection, const Machine& machine) {
   return gpus;
 }
 
+// Where processes share a node, --devices counts the ranks of them all.
+int ranks_beside_neighbours(int devices, int gpus, const Placement& placement) {
+  const int most = std::max(std::min(placement.gpus, gpus), 1);
+  if (devices <= 1) return devices == 1 ? 1 : most;
+  const int each = devices / placement.local_count;
+  if (each <= most && each * placement.local_count == devices) return each;
+  throw UsageError(
+      "--devices is " + std::to_string(devices) + ", but the scheduler started " +
+      (placement.local_count == 1
+           ? "one process on this node, to be "
+           : std::to_string(placement.local_count) + " processes on this node, each of them ") +
+      (most == 1 ? "one rank" : "up to " + count_of(most, "rank")) + "; leave --devices out");
+}
+
 // `devices` is zero if unset.
 int ranks_of_this_process(int devices, const Choice* strategy, int gpus,
                           const Placement& placement) {
   if (placement.one_rank || placement.local_count > 1) {
-    if (devices > 1 && devices != placement.local_count) {
-      throw UsageError("--devices is " + std::to_string(devices) + ", but the scheduler started " +
-                       (placement.local_count == 1 ? "one process on this node, to be"
-                                                   : std::to_string(placement.local_count) +
-                                                         " processes on this node, each of them") +
-                       " one rank; leave --devices out");
-    }
-    return 1;
+    return ranks_beside_neighbours(devices, gpus, placement);
   }
   if (devices > 0) return devices;
   if (placement.process_count > 1) return std::max(gpus, 1);
-  if (strategy == nullptr || strategy->manifest().one_rank) return 1;
+  if (strategy == nullptr) return placement.is_task ? std::max(gpus, 1) : 1;
+  if (strategy->manifest().one_rank) return 1;
   return gpus > 0 ? gpus : kDefaultCpuRanks;
 }
 
@@ -45,8 +53,9 @@ bool ranks_share_gpus(const Selection& selection, const Layers& layers) {
 }
 
 void check_gpus_suffice(const Topology& topology, int gpus) {
-  // A scheduler that starts a process for each rank may show each its own GPU alone.
-  const int wanted = gpus == 1 ? topology.ranks : topology.local_size();
+  // A scheduler may hide from each process the GPUs of its neighbours.
+  const bool has_its_own = gpus == 1 || topology.placement.gpus > 0;
+  const int wanted = has_its_own ? topology.ranks : topology.local_size();
   if (gpus == 0 || wanted <= gpus) return;
   throw UsageError(count_of(wanted, "rank") + " need a GPU each, but this node shows " +
                    count_of(gpus, "GPU") +

@@ -15,6 +15,7 @@
 #include "exact/determinism.hpp"
 #include "exact/nvrtc_builtins.hpp"
 #include "graph.hpp"
+#include "isolation.hpp"
 #include "operators/operators.hpp"
 
 struct dsh_graph : gpu::Graph {
@@ -23,16 +24,10 @@ struct dsh_graph : gpu::Graph {
 
 namespace {
 
-at::Device device_of(const dsh_run& run, bool shares) {
+// The host has seen to it that they suffice. A scheduler may show each task only its own.
+at::Device device_of(const dsh_run& run) {
   const int visible = static_cast<uint8_t>(c10::cuda::device_count_ensure_non_zero());
-  // A scheduler may show each rank only its own GPU.
-  const int index = shares || visible == 1 ? run.local_rank % visible : run.local_rank;
-  if (index >= visible) {
-    throw dshost::UsageError(
-        c10::str("this node has ", run.local_size, " ranks but ", visible,
-                 " visible GPUs; see --devices, --cuda.share and CUDA_VISIBLE_DEVICES"));
-  }
-  return {at::kCUDA, static_cast<c10::DeviceIndex>(index)};
+  return {at::kCUDA, static_cast<c10::DeviceIndex>(run.local_rank % visible)};
 }
 
 bool fuses_kernels(const dshost::Host& host) {
@@ -60,7 +55,7 @@ void set_nccl_environment(bool single_node) {
 class Cuda : public dshost::Accelerator {
  public:
   explicit Cuda(dshost::Host host)
-      : Accelerator(host), shares_(host.option<bool>("share")), device_(device_of(run(), shares_)) {
+      : Accelerator(host), shares_(host.option<bool>("share")), device_(device_of(run())) {
     if (host.option<bool>("deterministic")) determinism_.emplace(host);
     at::globalContext().lazyInitDevice(at::kCUDA);
     c10::cuda::set_device(device_.index());
@@ -133,6 +128,11 @@ class Cuda : public dshost::Accelerator {
 
   [[nodiscard]] Backend make_nccl(const Meeting& meeting) const {
     set_nccl_environment(meeting.single_node);
+    if (gpu::route_around_isolation(run().local_size) && run().rank == 0) {
+      host().warn(
+          "the ranks of this node may not open each other's GPUs, so NCCL goes through CPU memory, "
+          "which is slower; under SLURM, pass --gpu-bind=none to srun");
+    }
     // Collectives have a stream of their own, which must not queue behind backward's kernels.
     auto options = c10d::ProcessGroupNCCL::Options::create(/*is_high_priority_stream=*/true);
     options->timeout = meeting.timeout;

@@ -126,6 +126,40 @@ TEST(Ranks, ASchedulersProcessesMultiplyThem) {
   EXPECT_REFUSED(plan_of({"--devices=2", "net"}, {}, 4, task), "leave --devices out");
 }
 
+TEST(Ranks, ASchedulersOnlyTaskUsesEveryGpu) {
+  const Placement task{.job_id = "7", .is_task = true};
+  EXPECT_EQ(plan_of({"net"}, {}, 4, task).topology.ranks, 4);
+  EXPECT_THAT(names_in(plan_of({"net"}, {}, 4, task)), HasSubstr("ddp"));
+  EXPECT_EQ(plan_of({"net"}, {}, 0, task).topology.ranks, 1);
+  EXPECT_EQ(plan_of({"--devices=1", "net"}, {}, 4, task).topology.ranks, 1);
+  EXPECT_EQ(plan_of({"--plugin=single", "net"}, {}, 4, task).topology.ranks, 1);
+  EXPECT_EQ(plan_of({"net"}, {}, 4, Placement{.job_id = "7"}).topology.ranks, 1);
+}
+
+TEST(Ranks, TasksThatShareANodeUseTheGpusThatAreTheirs) {
+  Placement task{.process_count = 4,
+                 .process = 3,
+                 .local_count = 4,
+                 .local_process = 3,
+                 .job_id = "7",
+                 .gpus = 2,
+                 .one_rank = true};
+  for (const int visible : {2, 8}) {
+    const Plan plan = plan_of({"net"}, {}, visible, task);
+    EXPECT_EQ(plan.topology.world_size(), 8);
+    EXPECT_EQ(plan.topology.local_rank(1), 7);
+    EXPECT_EQ(plan_of({}, {plan.settings.config_json()}, visible, task).topology.ranks, 2);
+  }
+  EXPECT_EQ(plan_of({"--devices=4", "net"}, {}, 2, task).topology.ranks, 1);
+  EXPECT_EQ(plan_of({"--accelerator=cpu", "net"}, {}, 2, task).topology.ranks, 1);
+  EXPECT_REFUSED(plan_of({"--devices=12", "net"}, {}, 2, task), "each of them up to 2 ranks");
+
+  task.gpus = 1;  // two tasks see each pair of GPUs
+  EXPECT_EQ(plan_of({"net"}, {}, 2, task).topology.world_size(), 4);
+  task.gpus = 0;
+  EXPECT_REFUSED(plan_of({"net"}, {}, 2, task), "4 ranks need a GPU each");
+}
+
 TEST(Ranks, DoNotShareCoresThatASchedulerHasSharedOutAlready) {
   const auto threads = [](const Names& line, int local_count, int cores) {
     const Placement placement{
