@@ -1,209 +1,37 @@
-"""The slurm plugin under a real SLURM, which tests/slurm/sandbox runs on loopback."""
+"""What stops a SLURM job, and which stops requeue it."""
 
-import functools
 import os
-import random
 import re
 import shlex
 import shutil
 import signal
-import socket
 import subprocess
-import tempfile
 import time
 from pathlib import Path
 
 import pytest
 
-from harness import DSHOST, ROOT, Run, dshost, environment, fit
+from harness import Run, dshost, fit
+from slurm_cluster import (
+    SANDBOX,
+    STEPS,
+    TRAINING,
+    assert_same,
+    documented_scripts,
+    text_of,
+    wait_for,
+)
 
-SANDBOX = ROOT / "tests" / "slurm" / "sandbox"
-CANNOT_RUN_HERE = 77
-STEPS = 400
-TRAINING = ["--max-epochs", 1000, "--log-every", 1, "--model.dropout", 0.2]
-ENDED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT"}
+pytest_plugins = ["slurm_cluster"]
 
-# Notes each call from inside a job, and the checkpoint that was committed at that moment.
-SCONTROL_SPY = """#!/bin/bash
-echo "$* $(readlink run/checkpoints/last)" >> scontrol-calls
-if [[ -e scontrol-is-down ]]; then echo "Unable to contact slurm controller" >&2; exit 1; fi
-exec {scontrol} "$@"
+FLAKY_SQUEUE = """#!/bin/bash
+if rm squeue-is-down 2>/dev/null; then echo "Socket timed out" >&2; exit 1; fi
+exec {squeue} "$@"
 """
 
 
-def wait_for(condition, seconds=240):
-    """Unlike the harness's, it leaves the controller time to breathe."""
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.2)
-    return result
-
-
-def text_of(path):
-    return path.read_text() if path.exists() else ""
-
-
-@pytest.fixture(scope="module")
-def sandbox():
-    # munged refuses a folder with private parents, such as pytest's.
-    folder = Path(tempfile.mkdtemp(prefix="dshost-slurm-", dir="/tmp"))
-    settings = {
-        "SANDBOX_KILL_WAIT": "120",
-        # A requeued job is held for this long, or until the test releases it.
-        "SANDBOX_CRED_EXPIRE": "600",
-        # Ports follow from job numbers, and another copy of these tests may be running.
-        "SANDBOX_EXTRA_CONF": f"FirstJobId={random.randrange(1, 10000)}",
-    }
-    try:
-        started = subprocess.run(
-            [SANDBOX, "start", folder],
-            env=environment(**settings),
-            capture_output=True,
-            text=True,
-            check=False,
-        )
-        if started.returncode == CANNOT_RUN_HERE and os.environ.get("CI") != "true":
-            pytest.skip(started.stderr.strip())
-        assert started.returncode == 0, started.stderr
-        yield folder
-    finally:
-        subprocess.run([SANDBOX, "stop", folder], env=environment(), check=False)
-        shutil.rmtree(folder)
-
-
-class Cluster:
-    """One test's use of the sandbox. Jobs crawl until `release`, so none ends before its signal."""
-
-    def __init__(self, sandbox, folder):
-        self.sandbox = sandbox
-        self.folder = folder
-        self.run = Run(folder / "run")
-        self.steps = STEPS
-        self.set_pause(0.5)
-        spy = folder / "bin" / "scontrol"
-        spy.parent.mkdir()
-        spy.write_text(SCONTROL_SPY.format(scontrol=shutil.which("scontrol")))
-        spy.chmod(0o755)
-        self.environment = {
-            name: value
-            for name, value in environment(SLURM_CONF=str(sandbox / "slurm.conf")).items()
-            if not name.startswith(("SBATCH_", "SALLOC_", "SCANCEL_", "SQUEUE_", "SRUN_"))
-        }
-        self.job_path = f"{spy.parent}:{DSHOST.parent}:{os.environ['PATH']}"
-
-    def set_pause(self, seconds):
-        (self.folder / "pace.json").write_text(f'{{"probe.pause": {seconds}}}')
-
-    def call(self, *words, **variables):
-        return subprocess.run(
-            list(map(str, words)),
-            cwd=self.folder,
-            env=self.environment | variables,
-            stdout=subprocess.PIPE,
-            text=True,
-            check=True,
-        ).stdout.strip()
-
-    def arguments(self, *extra, run_dir="run"):
-        place = ["--run-dir", run_dir] if run_dir else []
-        pace = ["--plugin", "probe", "--config", "pace.json"]
-        training = [*TRAINING, "--max-steps", self.steps, "--threads", 1]
-        return [*map(str, [*training, *pace, *place, *extra]), "toy"]
-
-    def sbatch(self, *words):
-        return self.call("sbatch", "--parsable", "--output=out", *words, PATH=self.job_path)
-
-    def submit(self, options, *extra, start="srun", run_dir="run"):
-        """The script outlives a TERM, to note the exit status."""
-        line = f"{start} dshost {shlex.join(self.arguments(*extra, run_dir=run_dir))}"
-        script = f"trap : TERM; {line}; status=$?; echo $status >> statuses; exit $status"
-        return self.sbatch("--open-mode=append", *options.split(), "--wrap", script)
-
-    def ask(self, job, field):
-        return self.call("squeue", "-h", "--states=all", f"--jobs={job}", f"--Format={field}")
-
-    def restarts(self, job):
-        return int(self.ask(job, "RestartCnt"))
-
-    def wait_for_steps(self, run=None):
-        history = (run or self.run).directory / "metrics.jsonl"
-        wait_for(lambda: text_of(history).count("\n") >= 2)
-
-    def wait_for_stop(self, job):
-        """Returns PENDING if it was requeued, and else the state that it ended in."""
-
-        def stopped():
-            state = self.ask(job, "State")
-            requeued = state == "PENDING" and self.ask(job, "Reason") == "BeginTime"
-            return (requeued or state in ENDED) and state
-
-        return wait_for(stopped)
-
-    def release(self, job, pause=0):
-        self.set_pause(pause)
-        before = self.restarts(job)
-        # A node refuses a job in the very second in which it ended it.
-        self.call("scontrol", "update", f"JobId={job}", "StartTime=now+2")
-        wait_for(lambda: self.ask(job, "State") != "PENDING" or self.restarts(job) > before)
-
-    def finish(self, job):
-        assert self.wait_for_stop(job) == "PENDING"
-        self.release(job)
-        assert self.wait_for_stop(job) == "COMPLETED"
-
-    def pid_of_rank(self, rank):
-        log = (self.run.directory / "logs" / f"rank-{rank}.log").read_text()
-        return int(re.findall(r", pid (\d+)", log)[-1])
-
-    def assert_saved(self):
-        assert self.run.summary["status"] == "stopped"
-        assert self.run.checkpoints[-1] == self.run.summary["step"] < STEPS
-
-    @property
-    def output(self):
-        return text_of(self.folder / "out")
-
-    @property
-    def statuses(self):
-        return list(map(int, text_of(self.folder / "statuses").split()))
-
-    @property
-    def scontrol_calls(self):
-        return [line.split() for line in text_of(self.folder / "scontrol-calls").splitlines()]
-
-
-@pytest.fixture
-def cluster(sandbox, tmp_path):
-    cluster = Cluster(sandbox, tmp_path)
-    yield cluster
-    print(cluster.output)
-    cluster.call("scancel", "--user=root")
-    wait_for(lambda: not cluster.call("squeue", "-h"))
-
-
-@pytest.fixture(scope="module")
-def unbroken(tmp_path_factory):
-    """The same training without SLURM, by number of ranks."""
-
-    @functools.cache
-    def train(ranks, steps=STEPS):
-        folder = tmp_path_factory.mktemp("unbroken")
-        return fit(folder, *TRAINING, "--max-steps", steps, "--devices", ranks, "toy")
-
-    return train
-
-
-def assert_same(run, expected):
-    assert run.summary["status"] == "finished"
-    assert run.weights_hash == expected.weights_hash
-    assert run.history() == expected.history()
-
-
 def test_the_documented_script_is_signalled_requeued_and_ends_as_if_unbroken(cluster, unbroken):
-    [script] = re.findall(r"```bash\n(.*?)```", (ROOT / "docs" / "slurm.md").read_text(), re.S)
-    (cluster.folder / "train.sbatch").write_text(script)
-    job = cluster.sbatch("train.sbatch", *cluster.arguments(run_dir=None))
+    job = cluster.submit_script(documented_scripts()[0], run_dir=None)
     [directory] = wait_for(lambda: list(cluster.folder.glob(f"runs/toy/{job}-*")))
     cluster.wait_for_steps(Run(directory))
     cluster.call("scancel", "--signal=USR1", job)
@@ -227,33 +55,6 @@ def test_a_signal_to_the_last_rank_of_two_a_node_requeues_once_after_the_commit(
     assert cluster.run.summary["samples"] == cluster.run.summary["step"] * 4 * 8
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("options", "start", "extra", "ranks"),
-    [
-        ("-N2", "srun", ["--devices", 2], 4),
-        ("-N2 --ntasks-per-node=2", "srun --distribution=cyclic", [], 4),
-        ("-N2 -n6", "srun", [], 6),  # four and two
-        ("-N2 -n3", "srun", [], 3),  # two and one
-        ("-N1 -n2", "srun", [], 2),
-    ],
-)
-def test_any_layout_trains_like_as_many_local_ranks(
-    cluster, unbroken, options, start, extra, ranks
-):
-    cluster.set_pause(0)
-    cluster.steps = 10
-    job = cluster.submit(options, *extra, start=start)
-    assert cluster.wait_for_stop(job) == "COMPLETED"
-    assert_same(cluster.run, unbroken(ranks, cluster.steps))
-
-
-def test_a_task_starts_no_more_threads_than_it_has_cores(cluster):
-    job = cluster.sbatch("-n1", "--wrap", "srun dshost --run-dir run --max-steps 1 toy")
-    assert cluster.wait_for_stop(job) == "COMPLETED"
-    assert cluster.run.config["threads"] == 1
-
-
 def test_array_elements_keep_apart_and_are_requeued_alone(cluster, unbroken):
     array = cluster.submit("--array=0-2", run_dir=None)
     first, middle, last = (f"{array}_{index}" for index in range(3))
@@ -268,9 +69,28 @@ def test_array_elements_keep_apart_and_are_requeued_alone(cluster, unbroken):
         cluster.call("scancel", "--signal=USR1", job)
         cluster.finish(job)
         assert_same(runs[job], unbroken(1))
-    assert cluster.scontrol_calls == [["requeue", last], ["requeue", first]]
+    assert cluster.scontrol_calls == [["requeue", last], ["requeue", cluster.ask(first, "JobId")]]
     assert [cluster.restarts(job) for job in (first, middle, last)] == [1, 0, 1]
     assert runs[middle].checkpoints == []
+
+
+@pytest.mark.parametrize(
+    "start", ["srun", pytest.param("dshost-srun apptainer exec a.sif", marks=pytest.mark.slow)]
+)
+def test_a_job_submitted_by_an_array_element_is_itself(cluster, start):
+    line = shlex.join([*start.split(), "dshost", *cluster.arguments(run_dir=None)])
+    (cluster.folder / "child").write_text(f"#!/bin/sh\n{line}\n")
+    submit = "sbatch --parsable --output=out --time=20 child > child-id; sleep 1000"
+    parent = cluster.sbatch("--array=3", "--time=4", "--wrap", submit) + "_3"
+    job = wait_for(lambda: text_of(cluster.folder / "child-id").strip())
+    [directory] = wait_for(lambda: list(cluster.folder.glob("runs/toy/*")))
+    assert directory.name.startswith(f"{job}-")
+    cluster.wait_for_steps(Run(directory))
+    cluster.call("scancel", "--signal=USR1", job)
+
+    assert cluster.wait_for_stop(job) == "PENDING"
+    assert "120 s before its time limit" in cluster.output
+    assert (cluster.ask(parent, "State"), cluster.restarts(parent)) == ("RUNNING", 0)
 
 
 def test_scancel_saves_and_does_not_requeue(cluster):
@@ -329,6 +149,18 @@ def test_it_stops_and_requeues_ahead_of_the_time_limit(cluster):
     cluster.assert_saved()
     assert "the time limit is near" in cluster.output
     assert len(cluster.scontrol_calls) == 1
+
+
+@pytest.mark.parametrize(
+    "start", ["srun", pytest.param("dshost-srun apptainer exec a.sif", marks=pytest.mark.slow)]
+)
+def test_one_failed_squeue_does_not_cost_the_deadline(cluster, start):
+    cluster.add_program("squeue", FLAKY_SQUEUE.format(squeue=shutil.which("squeue")))
+    (cluster.folder / "squeue-is-down").touch()
+    job = cluster.submit("-N1 --time=10", "--slurm.margin", 599, start=start)
+    assert cluster.wait_for_stop(job) == "PENDING"
+    assert "Socket timed out" in cluster.output
+    cluster.assert_saved()
 
 
 @pytest.mark.slow
@@ -447,30 +279,20 @@ def test_a_failed_scontrol_is_reported_and_loses_nothing(cluster, unbroken):
     assert_same(cluster.run, unbroken(1))
 
 
-def test_a_forgotten_srun_is_explained_and_waits_for_nobody(cluster, unbroken):
-    cluster.set_pause(0)
-    job = cluster.submit("-N2 -n2 --time=10", "--slurm.margin", "1h", start="")
-    assert cluster.wait_for_stop(job) == "COMPLETED"
-    assert "has 2 nodes, but dshost was started without srun" in cluster.output
-    assert "--slurm.margin leaves nothing of the time limit of 600 s; using 120 s" in cluster.output
-    assert_same(cluster.run, unbroken(1))
-
-
-def test_the_meeting_place_can_be_chosen(cluster):
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        port = taken.getsockname()[1]
-        # Task 1 fails before it could connect, so that only task 0 meets the port.
-        start = "srun bash -c '[[ $SLURM_PROCID == 0 ]] && exec \"$@\"' -"
-        job = cluster.submit("-N2", "--slurm.host", "localhost", "--slurm.port", port, start=start)
-        assert cluster.wait_for_stop(job) == "FAILED"
-    assert f"port {port}: Address already in use" in cluster.output
-
-
 def test_without_slurms_tools_it_warns_and_trains(tmp_path):
     variables = {"SLURM_JOB_ID": "7", "PATH": str(tmp_path)}
     run = fit(tmp_path / "run", "--max-steps", 1, "toy", env=variables)
     assert "the time limit of job 7 is unknown" in run.stderr
     assert "cannot run squeue" in run.stderr
+
+
+def test_without_slurms_tools_its_variables_give_the_deadline(tmp_path):
+    now = int(time.time())
+    limit = {"SLURM_JOB_START_TIME": str(now - 9000), "SLURM_JOB_END_TIME": str(now + 1000)}
+    variables = {"SLURM_JOB_ID": "7", "PATH": str(tmp_path)} | limit
+    run = fit(tmp_path / "run", "--slurm.margin", 1000, "toy", env=variables, status=75)
+    assert "the time limit is near" in run.stderr
+    assert "start it with dshost-srun" in run.stderr
 
 
 def test_a_damaged_variable_is_named(tmp_path):

@@ -119,6 +119,13 @@ std::vector<uint32_t> expand_task_counts(std::string_view text) {
   return counts;
 }
 
+uint32_t count_gpus(std::string_view text) {
+  uint32_t count = 0;
+  for (const std::string_view kind : split(text, ','))
+    count += parse_number(split(kind, ':').back());
+  return count;
+}
+
 std::optional<std::chrono::seconds> parse_time(std::string_view text) {
   if (text == "UNLIMITED" || text == "NOT_SET") return std::nullopt;
   const size_t dash = text.find('-');

@@ -21,6 +21,9 @@ std::vector<std::string> expand_node_list(std::string_view text);
 // "4(x2),3" is 4, 4, 3.
 std::vector<uint32_t> expand_task_counts(std::string_view text);
 
+// "2" is 2, and "a100:2,v100:1" is 3.
+uint32_t count_gpus(std::string_view text);
+
 // [[DAYS-]HOURS:]MINUTES:SECONDS, as squeue prints it; nothing for UNLIMITED and NOT_SET.
 std::optional<std::chrono::seconds> parse_time(std::string_view text);
 

@@ -1,6 +1,5 @@
 // Places the ranks of a SLURM job, stops ahead of its time limit, and requeues it.
 #include <dshost/cluster.h>
-#include <unistd.h>
 
 #include <array>
 #include <cmath>
@@ -11,11 +10,18 @@
 #include "controller.hpp"
 #include "environment.hpp"
 #include "idle_attempts.hpp"
+#include "job_watch.hpp"
+#include "srun_note.hpp"
+#include "terminal.hpp"
+#include "tool.hpp"
 
 namespace {
 
+using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 using Seconds = std::chrono::duration<double>;
+
+constexpr std::chrono::milliseconds kWatchPause = 5min;
 
 int signal_named(const std::string& name) {
   if (name == "USR1") return SIGUSR1;
@@ -39,8 +45,12 @@ class Slurm : public dshost::Plugin {
       if ((event.flags & DSH_FLAG_SUSPENDED) != 0) on_suspended();
     });
 
-    if (run().rank == 0) learn_about_job();
-    if (!deadline_) return;
+    if (run().rank != 0) return;
+    note_ = slurm::SrunNote::find(std::getenv, *job_);
+    if (note_ && !requeues_) note_->forbid_requeue();
+    const std::optional<std::chrono::milliseconds> pause = learn_about_job();
+    if (pause) on(DSH_EVENT_RUN_START, [this, pause](const dsh_event&) { watch_job(*pause); });
+    if (!pause && !deadline_) return;
     promise(DSH_PROMISE_LATE_CHECKS);
     for (const int32_t event : {DSH_EVENT_RUN_START, DSH_EVENT_STEP_START, DSH_EVENT_EVAL_BATCH}) {
       on(event, [this](const dsh_event&) { watch_clock(); });
@@ -56,16 +66,18 @@ class Slurm : public dshost::Plugin {
  private:
   void discover(dsh_placement* placement) {
     if (!job_) return;
-    placement->job_id = job_->id.c_str();
+    name_ = name_of_job();
+    placement->job_id = name_.c_str();
     placement->restarted = job_->restarts > 0 ? 1 : 0;
     if (placement->is_placed != 0) return;
-    const std::optional<slurm::Task> task = slurm::read_task(std::getenv, ::getpid());
+    const std::optional<slurm::Task> task =
+        slurm::read_task(std::getenv, slurm::is_typed_into_task);
     if (!task) {
       placement->cores = static_cast<int32_t>(job_->cores_on_node);
       explain_missing_srun();
       return;
     }
-    meeting_host_ = host().option<std::optional<std::string>>("host").value_or(task->first_node);
+    meeting_host_ = choose_meeting_host(*task);
     placement->process_count = task->count;
     placement->process = task->index;
     placement->local_count = task->local_count;
@@ -75,6 +87,27 @@ class Slurm : public dshost::Plugin {
     placement->host = meeting_host_.c_str();
     placement->port = host().option<std::optional<int32_t>>("port").value_or(
         slurm::derive_port(job_->number, task->step));
+  }
+
+  std::string name_of_job() const {
+    try {
+      return slurm::query_name(*job_, {1s, 2s, 4s, 8s, 16s});
+    } catch (const std::exception& error) {
+      // An array's variables are nearly always the job's own, and dshost-srun drops those that are
+      // not.
+      host().debug(error.what());
+      return job_->element;
+    }
+  }
+
+  std::string choose_meeting_host(const slurm::Task& task) const {
+    if (const auto given = host().option<std::optional<std::string>>("host")) return *given;
+    if (task.index == 0 && task.node != task.first_node) {
+      throw dshost::UsageError(
+          "the other tasks look for task 0 on " + task.first_node + ", but it is on " + task.node +
+          "; use srun --distribution=block, or pass --slurm.host " + task.node);
+    }
+    return task.first_node;
   }
 
   void explain_missing_srun() const {
@@ -91,25 +124,45 @@ class Slurm : public dshost::Plugin {
     }
   }
 
-  void learn_about_job() {
-    const Clock::time_point asked_at = Clock::now();
-    slurm::JobStatus status;
+  // Returns how soon to ask again, unless that is of no use.
+  std::optional<std::chrono::milliseconds> learn_about_job() {
     try {
-      status = slurm::query_job(job_->id);
+      adopt(slurm::query_job(*job_));
+      return kWatchPause;
+    } catch (const slurm::MissingTool& error) {
+      const bool knows_limit = adopt_limit_from_variables();
+      if (!knows_limit || (requeues_ && !note_)) {
+        host().warn((knows_limit ? "job " + job_->id + " cannot be requeued: "
+                                 : "the time limit of job " + job_->id +
+                                       " is unknown, and it cannot be requeued: ") +
+                    error.what() + "; in a container, start it with dshost-srun in place of srun");
+      }
+      return std::nullopt;
     } catch (const std::exception& error) {
-      host().warn("the time limit of job " + job_->id +
-                  " is unknown, so the run cannot stop ahead of it: " + error.what());
-      return;
+      adopt_limit_from_variables();
+      host().warn("will ask about job " + job_->id + " again: " + error.what());
+      return 1s;
     }
+  }
 
-    std::string plan = "job " + job_->id;
-    if (job_->restarts > 0) plan += ", restart " + std::to_string(job_->restarts);
-    if (const Seconds margin = choose_margin(status); margin.count() > 0) {
-      const Seconds usable = std::max(*status.time_left - margin, Seconds(0));
-      deadline_ = asked_at + std::chrono::floor<Clock::duration>(usable);
-      plan += ": stops in " + to_text(usable) + ", " + to_text(margin) + " before its time limit";
-    }
-    if (!requeues_) {
+  void watch_job(std::chrono::milliseconds first_pause) {
+    watch_.emplace(
+        [job = *job_](const std::stop_token& stop) { return slurm::query_job(job, stop); },
+        first_pause, kWatchPause);
+  }
+
+  bool adopt_limit_from_variables() {
+    const auto now = std::chrono::floor<std::chrono::seconds>(std::chrono::system_clock::now());
+    if (!job_->start || !job_->end || *job_->end <= now) return false;
+    host().info(plan_stop({.time_limit = *job_->end - *job_->start,
+                           .time_left = *job_->end - now,
+                           .asked_at = Clock::now()}));
+    return true;
+  }
+
+  void adopt(const slurm::JobStatus& status) {
+    std::string plan = plan_stop(status);
+    if (!host().option<bool>("requeue")) {
       plan += "; requeue is turned off";
     } else if (!status.is_batch) {
       plan += "; requeue is off in an interactive job";
@@ -117,8 +170,22 @@ class Slurm : public dshost::Plugin {
       host().warn("SLURM has requeue disabled for job " + job_->id + ", so a stop saves and ends " +
                   "it; submit it with `sbatch --requeue`, or pass --slurm.requeue=false");
     }
-    requeues_ = requeues_ && status.is_batch && status.allows_requeue;
+    requeues_ = host().option<bool>("requeue") && status.is_batch && status.allows_requeue;
     host().info(plan + (requeues_ ? "; requeue is on" : ""));
+    adopted_ = status;
+  }
+
+  // Sets the deadline, and describes it.
+  std::string plan_stop(const slurm::JobStatus& status) {
+    std::string plan = "job " + job_->id;
+    if (job_->restarts > 0) plan += ", restart " + std::to_string(job_->restarts);
+    deadline_.reset();
+    const Seconds margin = choose_margin(status);
+    if (margin.count() == 0) return plan;
+    const Seconds usable = std::max(*status.time_left - margin, Seconds(0));
+    deadline_ = status.asked_at + std::chrono::floor<Clock::duration>(usable);
+    return plan + ": stops in " + to_text(usable) + ", " + to_text(margin) +
+           " before its time limit";
   }
 
   // Zero if the run need not watch the clock.
@@ -133,7 +200,12 @@ class Slurm : public dshost::Plugin {
   }
 
   void watch_clock() {
-    if (out_of_time_ || Clock::now() < *deadline_) return;
+    if (const auto news = watch_ ? watch_->take_news() : std::nullopt) {
+      if (!adopted_ || news->time_limit != adopted_->time_limit ||
+          news->allows_requeue != adopted_->allows_requeue)
+        adopt(*news);
+    }
+    if (out_of_time_ || !deadline_ || Clock::now() < *deadline_) return;
     out_of_time_ = true;
     host().info("the time limit is near; stopping");
     request(DSH_REQUEST_SUSPEND, DSH_FROM_THIS_RANK);
@@ -148,21 +220,21 @@ class Slurm : public dshost::Plugin {
   void on_suspended() {
     // Each node knows only its own signals.
     const int32_t signal = run().stop_signal(&run());
-    std::array<double, 2> votes{stopped_by_us_.value_or(is_asked()) ? 1.0 : 0.0,
-                                signal == SIGTERM ? 1.0 : 0.0};
+    std::array<double, 3> votes{stopped_by_us_.value_or(is_asked()) ? 1.0 : 0.0,
+                                signal != 0 ? 1.0 : 0.0, signal == SIGTERM ? 1.0 : 0.0};
     host().check(run().sum_over_ranks(&run(), votes.data(), votes.size()));
-    const auto [asked, terminated] = votes;
+    const auto [asked, signalled, terminated] = votes;
     const bool at_named_step =
         run().command == DSH_FIT &&
         host().setting<std::optional<int64_t>>("stop-at-step") == run().progress->step;
-    if (run().rank != 0 || !requeues_ || asked == 0 || terminated > 0 || at_named_step) return;
+    if (run().rank != 0 || !requeues_) return;
 
     // The run is safe on disk, so nothing here may turn its stop into a failure.
     try {
-      if (is_still_running() && !is_stuck()) {
-        slurm::requeue_job(job_->id);
-        host().info("requeued job " + job_->id + " at step " +
-                    std::to_string(run().progress->step));
+      if (at_named_step) {
+        if (note_) note_->forbid_requeue();
+      } else if (asked > 0 || signalled > 0) {
+        requeue(/*is_wanted=*/asked > 0 && terminated == 0 && !is_stuck());
       }
     } catch (const std::exception& error) {
       host().warn("job " + job_->id + " was not requeued: " + error.what() +
@@ -171,18 +243,18 @@ class Slurm : public dshost::Plugin {
     }
   }
 
-  // A TERM that follows another signal leaves no trace here, and SLURM would bring even a cancelled
-  // job back if it were asked to.
-  bool is_still_running() const {
-    try {
-      const slurm::JobStatus status = slurm::query_job(job_->id);
-      if (status.is_running()) return true;
-      host().warn("not requeuing job " + job_->id + ": SLURM is already ending it (" +
-                  status.state + "); if that is its time limit, raise --slurm.margin");
-      return false;
-    } catch (const std::exception& error) {
-      host().debug(error.what());
-      return true;  // scontrol may yet get through
+  // Preemption and scancel send the same signal, so only the controller can tell them apart.
+  void requeue(bool is_wanted) const {
+    if (note_) {
+      if (is_wanted) note_->ask_for_requeue();
+      return;
+    }
+    const slurm::Requeue outcome = slurm::requeue_if_due(*job_, is_wanted, {1s, 4s});
+    if (outcome == slurm::Requeue::kDone) {
+      host().info("requeued job " + job_->id + " at step " + std::to_string(run().progress->step));
+    } else if (outcome == slurm::Requeue::kAlreadyEnding && is_wanted) {
+      host().warn("not requeuing job " + job_->id +
+                  ": SLURM is already ending it; if that is its time limit, raise --slurm.margin");
     }
   }
 
@@ -200,9 +272,15 @@ class Slurm : public dshost::Plugin {
   std::optional<slurm::Job> job_ = slurm::read_job(std::getenv);
   int signal_ = signal_named(host().option<std::string>("signal"));
   bool requeues_ = host().option<bool>("requeue");
+  std::string name_;
   std::string meeting_host_;
 
-  std::optional<Clock::time_point> deadline_;  // on rank 0 only
+  // On rank 0 only.
+  std::optional<slurm::SrunNote> note_;
+  std::optional<slurm::JobStatus> adopted_;
+  std::optional<slurm::JobWatch> watch_;
+  std::optional<Clock::time_point> deadline_;
+
   bool out_of_time_ = false;
   std::optional<bool> stopped_by_us_;  // as it stood when the stop's checkpoint was taken
   int64_t first_step_ = 0;
@@ -215,7 +293,7 @@ DSHOST_PLUGIN(Slurm, {
   "help": "Takes the ranks from SLURM; saves and requeues on a signal or before the time limit",
   "options": [
     {"name": "requeue", "type": "bool", "default": true,
-     "help": "Requeue a batch job after the signal or the margin has stopped it"},
+     "help": "Requeue a batch job after the signal, the margin or preemption has stopped it"},
     {"name": "signal", "type": "choice", "choices": ["USR1", "USR2", "INT", "none"],
      "default": "USR1", "help": "The signal that asks for a requeue"},
     {"name": "margin", "type": "duration", "min": 0,

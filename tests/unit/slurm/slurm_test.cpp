@@ -11,9 +11,13 @@
 #include <set>
 #include <sstream>
 
+#include "plugins/accelerator/cuda/isolation.hpp"
+#include "plugins/callback/slurm/controller.hpp"
 #include "plugins/callback/slurm/environment.hpp"
 #include "plugins/callback/slurm/idle_attempts.hpp"
+#include "plugins/callback/slurm/job_watch.hpp"
 #include "plugins/callback/slurm/notation.hpp"
+#include "plugins/callback/slurm/srun_note.hpp"
 #include "plugins/callback/slurm/tool.hpp"
 
 namespace slurm {
@@ -54,7 +58,7 @@ class AgainstScontrol : public InFolder {
     ::setenv("SLURM_CONF", config.c_str(), /*overwrite=*/1);
     try {
       run_tool({"scontrol", "--version"});
-    } catch (const std::system_error& error) {
+    } catch (const MissingTool& error) {
       const char* ci = std::getenv("CI");
       ASSERT_FALSE(ci != nullptr && std::string(ci) == "true") << error.what();
       GTEST_SKIP() << error.what();
@@ -145,7 +149,7 @@ Environment from(Variables variables) {
   };
 }
 
-constexpr int kPid = 100;
+constexpr int kShell = 100;
 
 // The last of five tasks on two nodes.
 std::optional<Task> task_with(Variables changes) {
@@ -157,7 +161,7 @@ std::optional<Task> task_with(Variables changes) {
                   {"SLURM_NODEID", "1"},
                   {"SLURM_LOCALID", "1"},
                   {"SLURM_TASK_PID", "99"}});
-  return read_task(from(changes), kPid);
+  return read_task(from(changes), [](int task) { return task == kShell; });
 }
 
 TEST(Environment, ATaskKnowsItsPlaceOnUnevenNodes) {
@@ -175,8 +179,42 @@ TEST(Environment, ATaskHasTheCoresThatItAskedForOrAShareOfTheNodes) {
 TEST(Environment, ShellsAreNotTasks) {
   EXPECT_FALSE(task_with({{"SLURM_STEP_ID", ""}}));
   EXPECT_FALSE(task_with({{"SLURM_STEP_ID", "4294967290"}}));
-  EXPECT_FALSE(task_with({{"SLURM_PTY_PORT", "40000"}}));
-  EXPECT_TRUE(task_with({{"SLURM_PTY_PORT", "40000"}, {"SLURM_TASK_PID", "100"}}));
+  EXPECT_FALSE(task_with({{"SLURM_PTY_PORT", "40000"}, {"SLURM_TASK_PID", "100"}}));
+  EXPECT_TRUE(task_with({{"SLURM_PTY_PORT", "40000"}}));
+}
+
+TEST(Environment, AHeterogeneousJobBeginsAtTheFirstComponentOfTheStep) {
+  Variables job{{"SLURM_JOB_ID", "7"},
+                {"SLURM_JOB_ID_HET_GROUP_0", "7"},
+                {"SLURM_JOB_NODELIST_HET_GROUP_0", "n11"},
+                {"SLURM_JOB_NODELIST_HET_GROUP_1", "n10"},
+                {"SLURM_JOB_NODELIST_HET_GROUP_2", "n09"},
+                {"SLURMD_NODENAME", "n09"},
+                {"SLURM_LOCALID", "2"}};
+  EXPECT_EQ(task_with(job)->first_node, "n10");
+  EXPECT_EQ(task_with(job)->local_count, 3);
+  job["SLURM_JOB_ID"] = "12";  // which job 7 submitted
+  EXPECT_EQ(task_with(job)->first_node, "n09");
+}
+
+TEST(Environment, ATaskHasTheGpusThatItAskedForOrIsBoundTo) {
+  const auto gpus = [](const char* on_node, const char* per_task, const char* visible,
+                       const char* layout = "2(x2)") {
+    return task_with({{"SLURM_STEP_TASKS_PER_NODE", layout},
+                      {"SLURM_STEP_NUM_TASKS", layout == std::string("2(x2)") ? "4" : "5"},
+                      {"SLURM_PROCID", "3"},
+                      {"SLURM_GPUS_ON_NODE", on_node},
+                      {"SLURM_GPUS_PER_TASK", per_task},
+                      {"CUDA_VISIBLE_DEVICES", visible}})
+        ->gpus;
+  };
+  EXPECT_EQ(gpus("4", "2", "2,3"), 2);
+  EXPECT_EQ(gpus("4", "a100:2", "", "3,2"), 2);
+  EXPECT_EQ(gpus("4", "", "2,3"), 2);
+  EXPECT_EQ(gpus("4", "", "2,3", "3,2"), 1);
+  EXPECT_EQ(gpus("4", "", "0,1,2,3"), 1);
+  EXPECT_EQ(gpus("1", "", "0"), 0);
+  EXPECT_EQ(gpus("", "2", ""), 0);
 }
 
 TEST(Environment, ImpossiblePlacesAreRefusedWithTheCause) {
@@ -186,8 +224,7 @@ TEST(Environment, ImpossiblePlacesAreRefusedWithTheCause) {
       {{{"SLURM_NODEID", "2"}}, "on node 2 of 2"},
       {{{"SLURM_PROCID", "5"}}, "task 5 of 5"},
       {{{"SLURM_LOCALID", "2"}}, "cannot be number 2"},
-      {{{"SLURM_STEP_TASKS_PER_NODE", "3(x2)"}}, "with 3(x2) tasks a node"},
-      {{{"SLURM_PROCID", "0"}}, "task 0 on n09, but it is on n10"}};
+      {{{"SLURM_STEP_TASKS_PER_NODE", "3(x2)"}}, "with 3(x2) tasks a node"}};
   for (const auto& test : cases) {
     EXPECT_TRUE(fails_with<dshost::UsageError>(test.second, [&] { task_with(test.first); }));
   }
@@ -198,6 +235,9 @@ TEST(Environment, AnArraysLastElementIsNotTheArray) {
       {"SLURM_JOB_ID", "12"}, {"SLURM_ARRAY_JOB_ID", "12"}, {"SLURM_ARRAY_TASK_ID", "3"}};
   EXPECT_EQ(read_job(from(last))->id, "12_3");
   EXPECT_EQ(read_job(from({{"SLURM_JOB_ID", "12"}}))->id, "12");
+  const Variables other{
+      {"SLURM_JOB_ID", "13"}, {"SLURM_ARRAY_JOB_ID", "12"}, {"SLURM_ARRAY_TASK_ID", "0"}};
+  EXPECT_EQ(read_job(from(other))->id, "13");
   EXPECT_FALSE(read_job(from({})));
 }
 
@@ -218,13 +258,103 @@ TEST(Tool, AFailureCarriesWhatWasPrinted) {
       "failed: bad: news", [] { run_tool({"sh", "-c", "echo bad >&2; echo news; exit 1"}); }));
 }
 
-TEST(Tool, ItSurvivesTheTermThatARequeueBrings) {
-  EXPECT_EQ(run_tool({"bash", "-c", "kill -TERM $$; echo alive"}), "alive");
+TEST(Tool, ItSurvivesTheSignalsThatStopARun) {
+  for (const std::string signal : {"TERM", "INT", "HUP", "USR1", "USR2"}) {
+    EXPECT_EQ(run_tool({"bash", "-c", "kill -" + signal + " $$; echo alive"}), "alive");
+  }
 }
 
 TEST(Tool, OneThatHangsIsEnded) {
   EXPECT_TRUE(fails_with<std::runtime_error>("`sleep 600` did not answer",
                                              [] { run_tool({"sleep", "600"}, 10ms); }));
+}
+
+// Stand-ins for a controller that fails, which the real one does not do on request.
+class Controller : public InFolder {
+ protected:
+  Controller() { ::setenv("PATH", folder.c_str(), /*overwrite=*/1); }
+  ~Controller() override { ::setenv("PATH", path_.c_str(), /*overwrite=*/1); }
+
+  // Each call gives the next answer, and fails if that is empty.
+  void add_tool(const std::string& name, const Names& answers) const {
+    std::ofstream script(folder / name);
+    script << "#!/bin/bash\necho >> $0.calls\nmapfile calls < $0.calls\nanswers=(''";
+    for (const std::string& answer : answers) script << " '" << answer << "'";
+    script << ")\nanswer=${answers[${#calls[@]}]}\n[[ $answer ]] && echo \"$answer\"\n";
+    fs::permissions(folder / name, fs::perms::owner_all);
+  }
+
+  Requeue requeue(bool is_wanted) const {
+    return requeue_if_due({.id = "7", .number = 7}, is_wanted, {0ms, 0ms});
+  }
+
+  static constexpr const char* kPreempted = "7 RUNNING 1 1 N/A 10:00 9:00 Ystday 12:00";
+
+ private:
+  std::string path_ = std::getenv("PATH");
+};
+
+TEST_F(Controller, ARequeueOutlastsAFailureOfEachTool) {
+  add_tool("squeue", {"", kPreempted, kPreempted});
+  add_tool("scontrol", {"", "done"});
+  EXPECT_EQ(requeue(false), Requeue::kDone);
+}
+
+TEST_F(Controller, AJobThatIsCancelledBetweenTriesIsNotRequeued) {
+  add_tool("squeue", {kPreempted, "7 COMPLETING 1 1 N/A 10:00 9:00 N/A"});
+  add_tool("scontrol", {"", "done"});
+  EXPECT_EQ(requeue(true), Requeue::kAlreadyEnding);
+}
+
+TEST_F(Controller, WithoutAnAnswerOnlyAWantedRequeueIsTried) {
+  add_tool("squeue", {});
+  add_tool("scontrol", {"done"});
+  EXPECT_THROW(requeue(false), std::runtime_error);
+  EXPECT_EQ(requeue(true), Requeue::kDone);
+}
+
+TEST(JobWatch, ItAsksAgainAfterFailuresAndAfterAnswers) {
+  const auto query = [calls = 0](const std::stop_token& /*stop*/) mutable {
+    if (++calls < 3) throw std::runtime_error("no answer");
+    return JobStatus{.time_limit = calls == 3 ? 10min : 20min};
+  };
+  JobWatch watch(query, 1ms, 2ms);
+  while (watch.take_news().value_or(JobStatus{}).time_limit != 20min)
+    std::this_thread::sleep_for(1ms);
+}
+
+using Note = InFolder;
+
+TEST_F(Note, ItIsFoundUnderAnotherMountOrTheRunIsRefused) {
+  const Environment environment = from({{"SLURM_DSHOST_NOTE", "/outside/.dshost-srun-7.abc"}});
+  EXPECT_FALSE(SrunNote::find(environment, {.number = 8}));
+  EXPECT_TRUE(fails_with<dshost::UsageError>("mount that folder",
+                                             [&] { SrunNote::find(environment, {.number = 7}); }));
+
+  std::ofstream(folder / ".dshost-srun-7.abc").close();
+  const fs::path before = fs::current_path();
+  fs::current_path(folder);
+  const SrunNote note = SrunNote::find(environment, {.number = 7}).value();
+  fs::current_path(before);
+  note.ask_for_requeue();
+  std::string wish;
+  std::ifstream(folder / ".dshost-srun-7.abc") >> wish;
+  EXPECT_EQ(wish, "requeue");
+}
+
+using GpuBinding = InFolder;
+
+TEST_F(GpuBinding, NcclAvoidsDirectTransfersOnlyIfANeighboursGpuCannotBeOpened) {
+  ::unsetenv("NCCL_P2P_DISABLE");
+  for (const char* name : {"nvidia2", "nvidia3", "nvidiactl"}) std::ofstream(folder / name).close();
+  EXPECT_FALSE(gpu::route_around_isolation(2, folder));
+  EXPECT_EQ(std::getenv("NCCL_P2P_DISABLE"), nullptr);
+  EXPECT_TRUE(gpu::route_around_isolation(3, folder));
+  EXPECT_STREQ(std::getenv("NCCL_P2P_DISABLE"), "1");
+
+  ::setenv("NCCL_P2P_DISABLE", "0", /*overwrite=*/1);
+  EXPECT_FALSE(gpu::route_around_isolation(3, folder));
+  EXPECT_STREQ(std::getenv("NCCL_P2P_DISABLE"), "0");
 }
 
 using IdleAttempts = InFolder;
