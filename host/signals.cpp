@@ -1,10 +1,13 @@
 #include "host/signals.hpp"
 
+#include <poll.h>
 #include <unistd.h>
 
 #include <csignal>
 #include <cstring>
 #include <ctime>
+#include <string_view>
+#include <tuple>
 #include <vector>
 
 namespace dshost::host {
@@ -22,6 +25,9 @@ std::vector<int> stop_signals() {
 // Wrappers such as timeout(1) pass one interrupt on twice, faster than anyone presses a key.
 constexpr int64_t kEchoNs = 50'000'000;
 
+// After the second Ctrl-C, the launcher has this long to record the end before another one ends it.
+constexpr int64_t kTimeToReportNs = 5'000'000'000;
+
 std::atomic<StopSignals::Notes*> shared_notes{nullptr};
 
 // Not shared: one Ctrl-C reaches the launcher and every rank, so each counts for itself.
@@ -36,8 +42,15 @@ void note_signal(int signal) {
   const int64_t now = monotonic_ns();
   int64_t first = 0;
   if (first_interrupt_ns.compare_exchange_strong(first, now) || now - first < kEchoNs) return;
-  notes->quit = true;
-  if (!notes->supervised) ::_exit(kExitInterrupted);
+  int64_t quit_at = 0;
+  const bool is_second = notes->quit_at_ns.compare_exchange_strong(quit_at, now);
+  if (notes->supervised || (!is_second && now - quit_at < kTimeToReportNs)) return;
+  constexpr std::string_view kLastWords = "dshost: error: quit by a second Ctrl-C\n";
+  // In a pipe that nobody reads, the words would block for ever.
+  if (pollfd out{.fd = STDERR_FILENO, .events = POLLOUT}; ::poll(&out, 1, 0) > 0) {
+    std::ignore = ::write(STDERR_FILENO, kLastWords.data(), kLastWords.size());
+  }
+  ::_exit(kExitInterrupted);
 }
 
 }  // namespace

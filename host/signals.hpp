@@ -16,7 +16,7 @@ class StopSignals {
  public:
   struct Notes {
     std::atomic<int32_t> first{0};
-    std::atomic<bool> quit{false};
+    std::atomic<int64_t> quit_at_ns{0};
     std::atomic<bool> supervised{false};
   };
 
@@ -27,7 +27,7 @@ class StopSignals {
   // The first signal's number, or 0.
   const std::atomic<int32_t>& first() const { return notes_[0].first; }
   // Ctrl-C was pressed twice.
-  bool must_quit() const { return notes_[0].quit; }
+  bool must_quit() const { return notes_[0].quit_at_ns != 0; }
   // While there are ranks to reap, a second Ctrl-C sets must_quit in place of ending the process.
   void set_supervised(bool supervised) const { notes_[0].supervised = supervised; }
 
