@@ -17,7 +17,7 @@ DSH_MANIFEST({
     {"name": "run-dir", "type": "path", "alters-result": false,
      "help": "Where the run is kept; runs/MODEL/ID by default"},
     {"name": "timeout", "type": "duration", "default": 600, "min": 0.1, "max": 1e7,
-     "alters-result": false, "help": "How long a rank waits for another"},
+     "alters-result": false, "help": "How long a rank waits for another, or may be frozen"},
 
     {"name": "seed", "type": "int", "default": 0, "min": 0,
      "help": "Decides the initial weights, the data order and dropout"},

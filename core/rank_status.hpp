@@ -35,6 +35,8 @@ struct RankStatus {
   std::atomic<int64_t> step{0};
   std::atomic<int64_t> epoch{0};
   std::atomic<int64_t> samples{0};
+  // With the other ranks, or alone. Long work outside the steps shows by them that it goes on.
+  std::atomic<int64_t> meetings{0};
   // Rank 0 has accepted the directory and written config.json: a failure now belongs in
   // summary.json. Before that, the directory's earlier contents must stay as they are.
   std::atomic<bool> began{false};

@@ -15,7 +15,8 @@ add_library(dshost_host STATIC
   elf_needed.cpp library.cpp libtorch.cpp
   # Running it
   bulletin.cpp commands.cpp discovery.cpp host_table.cpp launcher.cpp log.cpp
-  postmortem.cpp rank.cpp rendezvous.cpp restart.cpp run_directory.cpp signals.cpp supervisor.cpp)
+  postmortem.cpp rank.cpp rendezvous.cpp restart.cpp run_directory.cpp signals.cpp supervisor.cpp
+  effort.cpp stand_in.cpp watchdog.cpp)
 target_compile_definitions(dshost_host PRIVATE BOOST_DLL_USE_STD_FS)
 set_source_files_properties(listing.cpp PROPERTIES
   COMPILE_DEFINITIONS DSHOST_VERSION="${PROJECT_VERSION}")

@@ -8,6 +8,7 @@
 #include "host/log.hpp"
 #include "host/nodes.hpp"
 #include "host/restart.hpp"
+#include "host/stand_in.hpp"
 #include "host/supervisor.hpp"
 
 namespace dshost::host {
@@ -62,13 +63,13 @@ void publish(const Failure& failure, const RankEnd* leader, const RunDirectory& 
 }
 
 int run_with_restarts(Plan& plan, RunDirectory& directory, Rendezvous rendezvous,
-                      const StopSignals& signals) {
+                      const StopSignals& signals, const std::function<void()>& on_work) {
   const int64_t allowed = std::get<int64_t>(plan.settings["max-restarts"]);
   Bulletin bulletin(directory.logs(), plan.topology);
   bool has_begun = false;
   for (int64_t restarts = 0;; ++restarts) {
     const std::vector<RankEnd> ends =
-        supervise_ranks(plan, directory, std::exchange(rendezvous, {}), signals, bulletin);
+        supervise_ranks(plan, directory, std::exchange(rendezvous, {}), signals, bulletin, on_work);
     const RankEnd* leader = leader_that_began(ends);
     has_begun |= leader != nullptr;
     const std::optional<Failure> failure =
@@ -87,7 +88,7 @@ int run_with_restarts(Plan& plan, RunDirectory& directory, Rendezvous rendezvous
     report(DSH_LOG_WARNING, "starting the ranks again (restart " + std::to_string(restarts + 1) +
                                 " of " + std::to_string(allowed) + ")");
     resume_from_newest(plan, directory);
-    rendezvous = open_rendezvous(plan.topology);
+    rendezvous = open_rendezvous(plan, directory.logs());
   }
 }
 
@@ -95,22 +96,27 @@ int run_with_restarts(Plan& plan, RunDirectory& directory, Rendezvous rendezvous
 
 int launch(const std::string& program, const Request& request, const StopSignals& signals,
            const std::function<void(Plan&)>& amend) {
+  const bool has_stand_in = is_started_by_mpirun(std::getenv);
+  if (has_stand_in) leave_stand_in();
   Plan plan = plan_with_placement(request);
+  if (const auto agent = read_agent(std::getenv)) plan.agents = {*agent};
   if (amend) amend(plan);
   for (const std::string& warning : plan.warnings) report(DSH_LOG_WARNING, warning);
   // The lock comes first: a second start of a running job should hear of that, not of its port.
   RunDirectory directory(plan);
   plan.settings.set("run-dir", directory.path().string());
-  resume_after_requeue(plan, directory);
   Rendezvous rendezvous;
   try {
-    rendezvous = open_rendezvous(plan.topology);
+    rendezvous = open_rendezvous(plan, directory.logs());
   } catch (const std::exception&) {
     directory.discard_if_unused();
     throw;
   }
+  resume_after_requeue(plan, directory);
 
-  const int status = run_with_restarts(plan, directory, std::move(rendezvous), signals);
+  const int status = run_with_restarts(plan, directory, std::move(rendezvous), signals, [&] {
+    if (has_stand_in) outlive_stand_in();
+  });
   if (status == kExitUsage) directory.discard_if_unused();
   if (status == kExitSuspended && plan.topology.placement.process == 0) {
     report(DSH_LOG_INFO, "stopped; to resume, run:\n  " + resume_command(program, request, plan));

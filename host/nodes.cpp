@@ -8,10 +8,6 @@
 namespace dshost::host {
 namespace {
 
-// Open MPI's jobs meet below the ephemeral range, and above the ports of the slurm plugin.
-constexpr int kFirstMpiPort = 25100;
-constexpr uint32_t kMpiPorts = 4000;
-
 struct Address {
   std::string host;
   int port = 0;
@@ -87,6 +83,17 @@ Placement from_flags(const CommandLine& line, const std::optional<Address>& addr
   return meeting_at(*address, placement);
 }
 
+// Enroot's hook for PyTorch, like many a job script, copies some of a SLURM task's variables under
+// torchrun's names. SLURM's own say more.
+bool only_repeats_slurm(const Variables& variables) {
+  const auto repeats = [&](const char* copy, const char* original) {
+    return variables.has(copy) && variables.text(copy) == variables.text(original);
+  };
+  return !variables.has("LOCAL_WORLD_SIZE") && variables.has("SLURM_STEP_ID") &&
+         repeats("RANK", "SLURM_PROCID") && repeats("WORLD_SIZE", "SLURM_NTASKS") &&
+         repeats("LOCAL_RANK", "SLURM_LOCALID");
+}
+
 // torchrun, or a Kubernetes operator, which sets no LOCAL_RANK and leaves the pod to this process.
 Placement from_torch(const Variables& variables, const std::optional<Address>& address) {
   const int count = variables.number("WORLD_SIZE", 1, kMostProcesses);
@@ -124,13 +131,12 @@ Placement from_open_mpi(const Variables& variables, const std::optional<Address>
     placement.job_id = "mpi-" + std::to_string(hash_of(key));
   }
   if (address) return meeting_at(*address, placement);
-  if (!placement.is_single_node() || !variables.has("PMIX_NAMESPACE")) {
+  if (!placement.is_single_node()) {
     throw UsageError(
         "mpirun does not tell where rank 0 is; pass --rendezvous HOST:PORT, an address of its "
         "node");
   }
-  const uint32_t offset = hash_of(variables.text("PMIX_NAMESPACE")) % kMpiPorts;
-  return meeting_at({"127.0.0.1", kFirstMpiPort + static_cast<int>(offset)}, placement);
+  return meeting_at({.host = "127.0.0.1"}, placement);  // at any free port
 }
 
 }  // namespace
@@ -143,10 +149,28 @@ std::optional<Placement> read_placement(const CommandLine& line, const Environme
 
   // mpirun may have started torchrun, but hardly the reverse.
   const Variables variables(environment);
-  if (variables.has("RANK") && variables.has("WORLD_SIZE")) return from_torch(variables, address);
+  if (variables.has("RANK") && variables.has("WORLD_SIZE") && !only_repeats_slurm(variables)) {
+    return from_torch(variables, address);
+  }
   if (variables.has("OMPI_COMM_WORLD_SIZE")) return from_open_mpi(variables, address);
   if (address) throw UsageError("--rendezvous needs --nodes and --node-rank");
   return std::nullopt;
+}
+
+std::optional<std::string> read_agent(const Environment& environment) {
+  const Variables variables(environment);
+  // It is FOLDER/attempt_N/LOCAL_RANK/error.json, and each agent gives its FOLDER a random name.
+  const std::string file = variables.text("TORCHELASTIC_ERROR_FILE");
+  // An agent that keeps no logs has only the run id, so a later launch with that id is a restart.
+  const std::string name = file.empty() ? variables.text("TORCHELASTIC_RUN_ID")
+                                        : file.substr(0, file.rfind("/attempt_"));
+  if (name.empty() || name == "none") return std::nullopt;
+  return "agent-" + std::to_string(XXH3_64bits(name.data(), name.size()));
+}
+
+bool is_started_by_mpirun(const Environment& environment) {
+  const Variables variables(environment);
+  return variables.has("OMPI_COMM_WORLD_SIZE") && !variables.has("TORCHELASTIC_RUN_ID");
 }
 
 }  // namespace dshost::host

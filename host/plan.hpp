@@ -21,6 +21,7 @@ struct Plan {
   Names warnings;
   std::string site_record;                            // for a run directory that is new
   std::map<std::string, std::string> plugin_origins;  // of those that a layer names, by name
+  Names agents;  // of torchrun: this process's, and all of the job's once the launchers have met
 
   const Manifest& model() const { return plugins.at(1).manifest(); }
 };

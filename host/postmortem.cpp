@@ -125,12 +125,18 @@ std::optional<Failure> find_root_cause(const std::vector<RankEnd>& ends) {
   }
   if (earliest != nullptr) return explain_recorded(*earliest, ends);
   if (const auto end = std::ranges::find_if(ends, &RankEnd::killed); end != ends.end()) {
+    const char* fault = end->frozen ? " made no progress within --timeout; "
+                                    : " did not end within --timeout of the other ranks; ";
     return Failure{.rank = end->rank,
-                   .report = name(*end) + " did not end within --timeout of the other ranks; " +
-                             describe_hang(*end),
+                   .report = name(*end) + fault + describe_hang(*end),
                    .blame = Blame::kStuck};
   }
   return std::nullopt;
+}
+
+std::string describe_slowness(const RankEnd& rank) {
+  return name(rank) + " has spent more than --timeout " + whereabouts(rank) +
+         "; it may only be slow, so the run goes on";
 }
 
 std::string describe_for_others(const std::vector<RankEnd>& ends) {

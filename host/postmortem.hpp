@@ -19,6 +19,7 @@ struct RankEnd {
   int exit_status = 0;
   int signal = 0;         // that ended it, if one did
   bool killed = false;    // by the launcher
+  bool frozen = false;    // in its watchdog's judgement
   bool stopped = false;   // by a signal such as SIGSTOP
   bool returned = false;  // see RankPage
   int64_t failed_at_ns = 0;
@@ -51,6 +52,9 @@ struct Failure {
 
 // `ends` are in the order in which the ranks ended. Nothing if all were orderly.
 std::optional<Failure> find_root_cause(const std::vector<RankEnd>& ends);
+
+// For a rank that has stood still for --timeout and is not taken for frozen.
+std::string describe_slowness(const RankEnd& rank);
 
 // What these ranks add to another launcher's report, as indented lines that each follow a line
 // break. Empty if they were only waiting.

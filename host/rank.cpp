@@ -22,6 +22,7 @@ using nlohmann::json;
 
 dsh_rendezvous hand_over(Rendezvous& rendezvous, const Plan& plan, int rank) {
   if (rank != 0) rendezvous.listener.close();
+  if (rendezvous.gate) rendezvous.gate->close_in_rank();
   return {.size = DSH_RENDEZVOUS_SIZE,
           .port = rendezvous.port,
           .host = rendezvous.host.c_str(),

@@ -1,11 +1,8 @@
 #include "host/rendezvous.hpp"
 
 #include <arpa/inet.h>
-#include <netdb.h>
 #include <netinet/in.h>
 #include <sys/socket.h>
-
-#include <memory>
 
 #include "host/error.hpp"
 
@@ -22,67 +19,48 @@ bool is_loopback(const std::string& host) {
   return ::inet_pton(AF_INET6, host.c_str(), &v6) == 1 && IN6_IS_ADDR_LOOPBACK(&v6);
 }
 
-// Empty, with errno set, on failure.
-Descriptor try_listening(const std::string& address, int port) {
-  const addrinfo hints{.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
-  addrinfo* found = nullptr;
-  if (::getaddrinfo(address.c_str(), std::to_string(port).c_str(), &hints, &found) != 0) {
-    errno = EAFNOSUPPORT;
-    return {};
-  }
-  const std::unique_ptr<addrinfo, decltype(&::freeaddrinfo)> owner(found, ::freeaddrinfo);
-  Descriptor socket(::socket(found->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
-  if (!socket) return {};
-  const int on = 1;
-  const int off = 0;
-  // A requeued job returns to its port while the old connections still linger.
-  ::setsockopt(socket.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
-  if (found->ai_family == AF_INET6) {
-    ::setsockopt(socket.get(), IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof(off));
-  }
-  if (::bind(socket.get(), found->ai_addr, found->ai_addrlen) != 0 ||
-      ::listen(socket.get(), SOMAXCONN) != 0) {
-    return {};
-  }
-  return socket;
-}
-
-Descriptor listen_everywhere(int port) {
-  Descriptor socket = try_listening("::", port);
-  return socket || errno == EADDRINUSE ? std::move(socket) : try_listening("0.0.0.0", port);
-}
-
-int port_of(const Descriptor& socket) {
-  sockaddr_in address{};
+Rendezvous listen_on_loopback() {
+  Descriptor socket(::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  auto* generic = reinterpret_cast<sockaddr*>(&address);
   socklen_t size = sizeof(address);
-  if (::getsockname(socket.get(), reinterpret_cast<sockaddr*>(&address), &size) != 0) {
-    throw_errno("getsockname");
+  if (!socket || ::bind(socket.get(), generic, size) != 0 ||
+      ::listen(socket.get(), SOMAXCONN) != 0 || ::getsockname(socket.get(), generic, &size) != 0) {
+    throw_errno("cannot listen for the other ranks on loopback");
   }
-  return ntohs(address.sin_port);
+  return {.host = kLoopback,
+          .port = ntohs(address.sin_port),
+          .is_loopback = true,
+          .listener = std::move(socket)};
 }
 
 }  // namespace
 
-Rendezvous open_rendezvous(const Topology& topology) {
-  const Placement& placement = topology.placement;
-  Rendezvous rendezvous{.host = placement.host, .port = placement.port};
-  if (!is_loopback(placement.host) &&
-      (placement.is_single_node() || placement.host == "localhost")) {
-    rendezvous.host = kLoopback;
-  }
-  rendezvous.is_loopback = is_loopback(rendezvous.host);
-  if (topology.world_size() == 1 || placement.process != 0 || placement.store_is_served)
-    return rendezvous;
+std::string meeting_host(const Placement& placement) {
+  const bool stays_on_node = placement.is_single_node() || placement.host == "localhost";
+  return stays_on_node && !is_loopback(placement.host) ? kLoopback : placement.host;
+}
 
-  rendezvous.listener = rendezvous.is_loopback ? try_listening(rendezvous.host, rendezvous.port)
-                                               : listen_everywhere(rendezvous.port);
-  if (!rendezvous.listener) {
-    const std::string cause = errno_text();
-    throw std::runtime_error("cannot listen for the other ranks on " + rendezvous.host + " port " +
-                             std::to_string(rendezvous.port) + ": " + cause);
-  }
-  if (rendezvous.port == 0) rendezvous.port = port_of(rendezvous.listener);
-  return rendezvous;
+Rendezvous open_rendezvous(Plan& plan, const std::filesystem::path& logs) {
+  const Topology& topology = plan.topology;
+  if (topology.world_size() == 1) return {.host = kLoopback, .is_loopback = true};
+  if (topology.placement.process_count == 1) return listen_on_loopback();
+
+  const std::string host = meeting_host(topology.placement);
+  const std::chrono::duration<double> timeout(std::get<double>(plan.settings["timeout"]));
+  auto gate = std::make_unique<gate::Gate>(
+      gate::Invitation{.topology = topology,
+                       .host = host,
+                       .is_loopback = is_loopback(host),
+                       .logs = logs,
+                       .agent = plan.agents.empty() ? "" : plan.agents.front(),
+                       .timeout = std::chrono::ceil<std::chrono::steady_clock::duration>(timeout)});
+  plan.agents = gate->agents();
+  return {.host = gate->door_address(),
+          .port = gate->door_port(),
+          .is_loopback = is_loopback(host),
+          .listener = gate->store_socket(),
+          .gate = std::move(gate)};
 }
 
 }  // namespace dshost::host

@@ -13,7 +13,8 @@ void resume_from_newest(Plan& plan, const RunDirectory& directory);
 // Call it once rank 0 has accepted the directory, so that a requeue can tell.
 void record_beginning(const Plan& plan, const RunDirectory& directory);
 
-// If the scheduler has started this job again, and this command of it had begun its run.
+// If the scheduler or torchrun has started this job again, and this command of it had begun its
+// run.
 void resume_after_requeue(Plan& plan, const RunDirectory& directory);
 
 }  // namespace dshost::host

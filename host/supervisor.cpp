@@ -6,12 +6,12 @@
 #include <csignal>
 #include <cstdio>
 #include <cstring>
-#include <tuple>
 
 #include "host/libtorch.hpp"
 #include "host/log.hpp"
 #include "host/rank.hpp"
 #include "host/restart.hpp"
+#include "host/watchdog.hpp"
 
 namespace dshost::host {
 namespace {
@@ -60,15 +60,21 @@ class Supervisor {
       directory_.close_lock();
       run_rank({plan_, directory_, rendezvous, signals_.first(), index, page(index)});
     }
-    running_.push_back({pid, index});
+    // Other ranks notice a frozen one themselves, unless all are frozen or the last has ended.
+    const int patience = plan_.topology.world_size() == 1 ? 1 : Watchdog::kLeniency;
+    running_.push_back(
+        {pid, index, Watchdog(timeout_ * patience, [pid] { return measure_effort(pid); })});
   }
 
-  std::vector<RankEnd> wait() {
-    while (!running_.empty() && !signals_.must_quit() && Clock::now() < deadline_) {
+  std::vector<RankEnd> wait(std::function<void()> on_work) {
+    Clock::time_point looked_at = Clock::now();
+    while (!running_.empty() && !signals_.must_quit() && Clock::now() < deadline_ && !is_frozen()) {
       ::sigtimedwait(&child_ended_, nullptr, &kLookInterval);
-      for (Child& child : running_) watch(child);
+      const Clock::time_point last_look = std::exchange(looked_at, Clock::now());
+      for (Child& child : running_) watch(child, looked_at - last_look);
       std::erase_if(running_, [](const Child& child) { return child.has_ended; });
       note_beginning();
+      if (on_work && is_past_set_up()) std::exchange(on_work, nullptr)();
       acknowledge_stop();
       tighten_deadline();
     }
@@ -77,20 +83,17 @@ class Supervisor {
   }
 
  private:
-  using Position = std::tuple<Activity, int32_t, int64_t, int64_t>;
-
   struct Child {
     pid_t pid;
     int index;
+    Watchdog watchdog;
     bool stopped = false;
     bool has_ended = false;
-    Position position;
-    Clock::time_point moved_at = Clock::now();
   };
 
   RankPage& page(int index) const { return pages_[static_cast<size_t>(index)]; }
 
-  void watch(Child& child) {
+  void watch(Child& child, Clock::duration elapsed) {
     int status = 0;
     if (::waitpid(child.pid, &status, WNOHANG | WUNTRACED | WCONTINUED) > 0) {
       child.has_ended = WIFEXITED(status) || WIFSIGNALED(status);
@@ -98,9 +101,19 @@ class Supervisor {
       child.stopped = WIFSTOPPED(status);
     }
     const RankStatus& now = page(child.index).status;
-    const Position position{now.activity, now.plugin, now.step, now.samples};
-    if (std::exchange(child.position, position) != position) child.moved_at = Clock::now();
+    const bool was_slow = child.watchdog.standstill() > timeout_;
+    child.watchdog.look({now.activity, now.plugin, now.step, now.samples, now.meetings}, elapsed);
+    if (!was_slow && child.watchdog.standstill() > timeout_ && !child.watchdog.is_frozen() &&
+        plan_.topology.world_size() == 1) {
+      report(DSH_LOG_INFO, describe_slowness(read_page(child)));
+    }
   }
+
+  bool is_frozen() const {
+    return std::ranges::all_of(running_, &Watchdog::is_frozen, &Child::watchdog);
+  }
+
+  bool is_past_set_up() const { return page(0).status.activity > Activity::kRestoring; }
 
   void note_beginning() {
     if (page(0).status.began && !std::exchange(began_, true)) record_beginning(plan_, directory_);
@@ -110,7 +123,7 @@ class Supervisor {
   std::vector<RankEnd> ranks_of_note() const {
     std::vector<RankEnd> ranks = ends_;
     for (const Child& child : running_) {
-      const bool stands_still = Clock::now() - child.moved_at > timeout_ * kStallFraction;
+      const bool stands_still = child.watchdog.standstill() > timeout_ * kStallFraction;
       if (!stands_still && page(child.index).status.failed_at_ns == 0) continue;
       ranks.push_back(read_page(child));
       ranks.back().killed = true;
@@ -164,6 +177,7 @@ class Supervisor {
     const auto plugin = static_cast<size_t>(status.plugin.load());
     return {
         .rank = plan_.topology.rank(child.index),
+        .frozen = child.watchdog.is_frozen(),
         .stopped = child.stopped,
         .returned = page(child.index).returned,
         .failed_at_ns = status.failed_at_ns,
@@ -194,14 +208,15 @@ class Supervisor {
 
 std::vector<RankEnd> supervise_ranks(const Plan& plan, RunDirectory& directory,
                                      Rendezvous rendezvous, const StopSignals& signals,
-                                     Bulletin& bulletin) {
+                                     Bulletin& bulletin, const std::function<void()>& on_work) {
   Supervisor supervisor(plan, directory, signals, bulletin);
   for (int index = 0; index < plan.topology.ranks; ++index) {
     supervisor.start(index, rendezvous);
   }
   // Rank 0 has it now. Left open here, it would go on accepting after that rank had died.
   rendezvous.listener.close();
-  return supervisor.wait();
+  if (rendezvous.gate) rendezvous.gate->start_relaying();
+  return supervisor.wait(on_work);
 }
 
 }  // namespace dshost::host

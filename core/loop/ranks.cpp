@@ -9,6 +9,7 @@ namespace dshost {
 
 void Ranks::sum(std::span<double> values) const {
   const Group group(host_);
+  ++status_->meetings;
   if (group.size() == 1 || values.empty()) return;
   const ActivityScope scope(*status_, Activity::kWaitingForRanks);
   const at::Tensor on_device = tensor_of(std::as_bytes(values)).view(at::kDouble).to(device_);
@@ -24,6 +25,7 @@ bool Ranks::any(bool value) const {
 
 std::vector<std::string> Ranks::gather(const std::string& mine) const {
   const Group group(host_);
+  ++status_->meetings;
   if (group.size() == 1) return {mine};
   const ActivityScope scope(*status_, Activity::kWaitingForRanks);
   std::vector<std::string> all;

@@ -187,14 +187,11 @@ TEST(Ranks, DdpOptionsWaitForTheSchedulersAnswer) {
 
 TEST(Ranks, MeetOnLoopbackUnlessTheyAreOnSeveralNodes) {
   const auto meet = [](int local_count, const char* host) {
-    return open_rendezvous({{.process_count = 2, .local_count = local_count, .host = host}});
+    return meeting_host({.process_count = 2, .local_count = local_count, .host = host});
   };
-  EXPECT_EQ(meet(2, "first-node").host, "127.0.0.1");
-  EXPECT_TRUE(meet(1, "localhost").is_loopback);
-  const Rendezvous across = meet(1, "first-node");
-  EXPECT_FALSE(across.is_loopback);
-  EXPECT_EQ(across.host, "first-node");
-  EXPECT_GT(across.port, 0);
+  EXPECT_EQ(meet(2, "first-node"), "127.0.0.1");
+  EXPECT_EQ(meet(1, "localhost"), "127.0.0.1");
+  EXPECT_EQ(meet(1, "first-node"), "first-node");
 }
 
 TEST(Layering, EachLayerBeatsThoseBelow) {
