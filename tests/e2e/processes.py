@@ -1,9 +1,12 @@
 """Starts dshost in the background and watches its processes."""
 
 import contextlib
+import ipaddress
 import json
 import os
+import re
 import signal
+import struct
 import subprocess
 import time
 from pathlib import Path
@@ -43,6 +46,20 @@ def ranks_of(launcher):
             if state != "Z" and int(group) == launcher.pid:
                 pids.append(int(stat.parent.name))
     return sorted(set(pids) - {launcher.pid})
+
+
+def listeners_of(pid):
+    """The address and port of each TCP socket on which the process listens."""
+    links = set()
+    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            links.add(str(descriptor.readlink()))
+    for table in Path(f"/proc/{pid}/net").glob("tcp*"):
+        for row in map(str.split, table.read_text().splitlines()[1:]):
+            if row[3] == "0A" and f"socket:[{row[9]}]" in links:
+                address, port = row[1].split(":")
+                words = [struct.pack("=I", int(word, 16)) for word in re.findall(".{8}", address)]
+                yield ipaddress.ip_address(b"".join(words)), int(port, 16)
 
 
 def run_until(launcher, condition):

@@ -1,20 +1,18 @@
 """Ranks that misbehave, signals, the run directory's lock, and jobs of several processes."""
 
 import contextlib
-import ipaddress
 import os
 import re
 import signal
 import socket
-import struct
 import subprocess
 import time
 from pathlib import Path
 
 import pytest
 
-from harness import Run, command, dshost, fit, wait_until
-from processes import finish, launched, logged_step
+from harness import TEST_PLUGINS, Run, command, dshost, fit, wait_until
+from processes import finish, launched, listeners_of, logged_step, run_until, send
 
 ENDLESS = ["--max-steps", 10**9, "--log-every", 1, "toy"]
 
@@ -38,18 +36,6 @@ def is_running(pid):
 
 def assert_no_rank_is_left(directory, count):
     assert [is_running(pid) for pid in rank_pids(directory)] == [False] * count
-
-
-def listening_addresses(pid):
-    links = set()
-    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
-        with contextlib.suppress(FileNotFoundError):
-            links.add(str(descriptor.readlink()))
-    for table in Path(f"/proc/{pid}/net").glob("tcp*"):
-        for row in map(str.split, table.read_text().splitlines()[1:]):
-            if row[3] == "0A" and f"socket:[{row[9]}]" in links:
-                words = re.findall("[0-9A-F]{8}", row[1].split(":")[0])
-                yield ipaddress.ip_address(b"".join(struct.pack("=I", int(w, 16)) for w in words))
 
 
 @pytest.fixture
@@ -98,6 +84,30 @@ def test_missing_data_is_reported_once(tmp_path):
 def test_a_frozen_rank_is_named_and_killed(tmp_path):
     run = fit(tmp_path, "--devices", 2, "--timeout", 8, *fault("freeze"), *ENDLESS, status=1)
     assert "rank 1 never answered; it was stuck in plugin 'host_fault'" in run.stderr
+    assert_no_rank_is_left(tmp_path, 2)
+
+
+def test_a_lone_rank_that_freezes_is_named_and_killed(tmp_path):
+    run = fit(tmp_path, "--timeout", 2, *fault("freeze", rank=0), *ENDLESS, status=1, timeout=60)
+    assert run.summary["error"] == (
+        "rank 0 made no progress within --timeout; it was stuck in plugin 'host_fault' while "
+        "handling an event, at step 3"
+    )
+    assert run.summary["error"] in run.stderr
+    assert_no_rank_is_left(tmp_path, 1)
+
+
+@pytest.mark.parametrize("how", ["toil", "dawdle"])
+def test_a_lone_rank_that_is_only_slow_is_left_alone(tmp_path, how):
+    slow = [*fault(how, rank=0), "--host_fault.seconds", 3]
+    run = fit(tmp_path, "--timeout", 1, *slow, "--max-steps", 5, "toy")
+    assert "in plugin 'host_fault' while handling an event, at step 3; it may only" in run.stderr
+
+
+@pytest.mark.slow
+def test_ranks_that_all_freeze_together_are_killed(tmp_path):
+    line = ["--devices", 2, "--timeout", 4, *fault("freeze", rank=-1), *ENDLESS]
+    assert "made no progress" in fit(tmp_path, *line, status=1).stderr
     assert_no_rank_is_left(tmp_path, 2)
 
 
@@ -167,7 +177,7 @@ def test_ranks_die_with_the_launcher(training, tmp_path):
 
 @pytest.mark.usefixtures("training")
 def test_nothing_listens_beyond_loopback(tmp_path):
-    addresses = [address for pid in rank_pids(tmp_path) for address in listening_addresses(pid)]
+    addresses = [address for pid in rank_pids(tmp_path) for address, _ in listeners_of(pid)]
     assert addresses
     assert all(address.is_loopback for address in addresses), addresses
 
@@ -205,12 +215,32 @@ def test_a_second_ctrl_c_quits_although_a_rank_is_frozen(start, tmp_path):
     line = ["--devices", 2, *fault("freeze"), "--host_fault.once", frozen, *ENDLESS]
     launcher = start("--run-dir", tmp_path, *line)
     wait_until(frozen.exists)
-    # Exactly two, and too far apart to count as one: a third would end the launcher unheard.
+    # Too far apart to count as one.
     os.killpg(launcher.pid, signal.SIGINT)
     time.sleep(2)
     os.killpg(launcher.pid, signal.SIGINT)
     assert "second Ctrl-C" in finish(launcher, 130)
     assert_no_rank_is_left(tmp_path, 2)
+
+
+def test_further_ctrl_cs_do_not_lose_the_report(start, tmp_path):
+    frozen = tmp_path / "frozen"
+    line = [*fault("freeze", rank=0), "--host_fault.once", frozen, *ENDLESS]
+    launcher = start("--run-dir", tmp_path, *line)
+    wait_until(frozen.exists)
+    while launcher.poll() is None:
+        send(launcher, -launcher.pid, signal.SIGINT)
+    assert "second Ctrl-C" in finish(launcher, 130)
+    assert "second Ctrl-C" in Run(tmp_path).summary["error"]
+
+
+def test_a_second_ctrl_c_before_the_ranks_exist_is_reported(start, tmp_path):
+    config = tmp_path / "pipe"
+    os.mkfifo(config)
+    launcher = start("--config", config, *ENDLESS)
+    with config.open("w"):  # opens once the launcher is reading
+        run_until(launcher, lambda: send(launcher, launcher.pid, signal.SIGINT))
+    assert "second Ctrl-C" in finish(launcher, 130)
 
 
 def test_a_closed_pipe_does_not_end_the_run(start, tmp_path):
@@ -336,6 +366,16 @@ def test_a_jobs_directory_depends_on_what_alters_the_result(tmp_path):
 def test_several_processes_need_a_job_id_or_a_directory(start):
     launcher = start("toy", TEST_CLUSTER_COUNT=2, TEST_CLUSTER_PORT=free_port())
     assert "pass --run-dir" in finish(launcher, 2)
+
+
+def test_a_job_that_was_given_a_gpu_does_not_train_on_the_cpu_unasked():
+    driver = {"LD_LIBRARY_PATH": str(TEST_PLUGINS / "mock-driver")}
+    job = {"SLURM_GPUS_ON_NODE": "1", "CUDA_VISIBLE_DEVICES": "0"}
+    stub_library = driver | {"TEST_GPUS": "-34"}
+    for state, words in [(stub_library, "--nv"), (driver | {"TEST_GPUS": "0"}, "finds none")]:
+        assert words in dshost("--dry-run", "toy", env=job | state, status=1).stderr
+        dshost("--dry-run", "--accelerator=cpu", "toy", env=job | state)
+        dshost("--dry-run", "toy", env=job | state | {"CUDA_VISIBLE_DEVICES": ""})
 
 
 def test_a_taken_port_is_named(start, tmp_path):

@@ -4,13 +4,14 @@ import contextlib
 import functools
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
 
 import pytest
 
-from harness import Run, command, dshost, environment, fit
+from harness import Run, command, dshost, environment, fit, wait_until
 from processes import finish, logged_step, run_until
 
 TRAINING = ["--max-steps", 12, "--log-every", 1, "--model.dropout", 0.2, "toy"]
@@ -147,6 +148,89 @@ def test_torchrun_restarts_a_dead_rank_exactly(start, local_hash, tmp_path):
     assert Run(directory).weights_hash == local_hash(2)
 
 
+def test_only_torchruns_own_restarts_go_on_despite_resume_never(start, tmp_path):
+    """torchrun's count of restarts stays 0 when its members change."""
+
+    def attempt(agents, step):
+        job = {"WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 1, "LOCAL_RANK": 0, "MASTER_ADDR": "127.0.0.1"}
+        job |= {"MASTER_PORT": free_port(), "TORCHELASTIC_RUN_ID": "trial"}
+        line = ["--run-dir=run", "--resume=never", "--stop-at-step", step, *TRAINING]
+        files = [f"/logs/trial_{agent}/attempt_0/0/error.json" for agent in agents]
+        workers = [start(*line, RANK=k, TORCHELASTIC_ERROR_FILE=files[k], **job) for k in (0, 1)]
+        return "resuming from" in "".join(finish(worker, 75) for worker in workers)
+
+    assert not attempt("ab", 2)
+    assert attempt("ca", 4)
+    assert attempt("dc", 6)
+    assert not (tmp_path / "run/set-aside").exists()
+    assert not attempt("ef", 8)
+
+
+@pytest.mark.slow
+def test_a_node_that_joins_torchrun_as_rank_0_goes_on_with_the_run(start, tmp_path):
+    torchrun = [*TORCHRUN, "--nnodes=1:2", "--rdzv-backend=c10d", "--rdzv-id=trial"]
+    torchrun += [f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--rdzv-conf=last_call_timeout=1"]
+    line = ["--run-dir=run", "--resume=never", "--global-batch-size=16", "--log-every=1"]
+    line += ["--max-steps", 10**9, "toy"]
+    run = Run(tmp_path / "run")
+
+    def join(address):
+        # With its shared store, torchrun 2.11 sends old and new members to different ports.
+        agent = [*torchrun, f"--local-addr={address}"]
+        return start(*line, under=agent, TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1)
+
+    first = join("127.0.0.2")
+    run_until(first, lambda: logged_step(run.directory) > 0)
+    second = join("127.0.0.1")  # the lower address gets the lower rank
+    log = run.directory / "logs/rank-0.log"
+    run_until(second, lambda: "resuming from" in log.read_text() or any(tmp_path.glob("*/set-*")))
+    assert not (run.directory / "set-aside").exists()
+    assert "resuming from" in log.read_text().partition("as rank 0 of 2")[2]
+
+
+@pytest.mark.parametrize(("nodes", "flags", "ranks"), [(1, [], 2), (2, ["--devices=2"], 4)])
+def test_enroots_copies_of_slurms_variables_change_nothing(
+    start, local_hash, tmp_path, nodes, flags, ranks
+):
+    step = {"JOB_ID": 42, "STEP_ID": 0, "NTASKS": 2, "STEP_NUM_TASKS": 2, "CPUS_PER_TASK": 1}
+    step |= {"STEP_NODELIST": f"n[1-{nodes}]", "STEP_TASKS_PER_NODE": f"{2 // nodes}(x{nodes})"}
+    line = ["--slurm.host=127.0.0.1", "--slurm.port", free_port(), *flags, *TRAINING]
+    job = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "PATH": ""}
+
+    def start_task(task):
+        node_id, local_id = divmod(task, 2 // nodes)
+        own = step | {"PROCID": task, "NODEID": node_id, "LOCALID": local_id}
+        slurm = {f"SLURM_{name}": value for name, value in own.items()}
+        return start(*line, RANK=task, LOCAL_RANK=local_id, **job, **slurm)
+
+    for task in [start_task(0), start_task(1)]:
+        finish(task, 0)
+    [directory] = tmp_path.glob("runs/toy/42-*")
+    assert Run(directory).weights_hash == local_hash(ranks)
+
+
+def test_enroots_copies_leave_a_task_the_cores_that_slurm_gave_it(tmp_path):
+    step = {"JOB_ID": "42", "STEP_ID": "0", "PROCID": "0", "NODEID": "0", "LOCALID": "0"}
+    step |= dict.fromkeys(["NTASKS", "STEP_NUM_TASKS", "STEP_TASKS_PER_NODE", "CPUS_PER_TASK"], "1")
+    env = {f"SLURM_{name}": value for name, value in (step | {"STEP_NODELIST": "n1"}).items()}
+    env |= {"RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": "0", "PATH": ""}
+    dshost("--run-dir", tmp_path, *TRAINING, env=env)
+    assert Run(tmp_path).config["threads"] == 1
+
+
+def test_a_save_that_outlasts_mpiruns_patience_is_not_lost(start, tmp_path):
+    require(shutil.which("mpirun"), "needs Open MPI")
+    run, slow = Run(tmp_path / "run"), tmp_path / "slow"
+    fault = {"how": "dawdle", "seconds": 4, "step": 500, "once": slow}
+    line = ["--plugin=host_fault", *(f"--host_fault.{k}={v}" for k, v in fault.items())]
+    mpirun = start("--run-dir=run", *line, "--max-steps", 10**9, "toy", under=[*MPIRUN, "-n", 2])
+    run_until(mpirun, slow.exists)
+    mpirun.send_signal(signal.SIGTERM)
+    mpirun.wait(60)
+    wait_until((run.directory / "summary.json").exists)
+    assert (run.summary["status"], run.summary["step"]) == ("stopped", run.checkpoints[-1])
+
+
 def test_mpirun_needs_no_flags_on_one_node(start, local_hash, tmp_path):
     require(shutil.which("mpirun"), "needs Open MPI")
     finish(start(*TRAINING, under=[*MPIRUN, "-n", 2]), 0)
@@ -176,6 +260,15 @@ def test_a_difference_between_nodes_is_named(start, extra, name):
         assert name in finish(launcher, 2).partition("differ between rank 0 and rank 1")[2]
 
 
+def test_nodes_that_differ_in_size_are_refused(start):
+    address = f"127.0.0.1:{free_port()}"
+    for launcher in [
+        start(*node(rank, address), "--run-dir=run", "--devices", rank + 1, "toy")
+        for rank in (0, 1)
+    ]:
+        assert "process 1 expects 2 processes of 2 ranks" in finish(launcher, 2)
+
+
 def test_the_ranks_of_an_absent_node_are_named(start):
     line = [*node(0, f"127.0.0.1:{free_port()}"), "--run-dir=run", "--devices=2", "--timeout=2"]
     assert "ranks 2, 3 of 4 never arrived" in finish(start(*line, "toy"), 1)
@@ -184,6 +277,7 @@ def test_the_ranks_of_an_absent_node_are_named(start):
 TORCH = "RANK=1 WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT=9"
 MPI = "OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_LOCAL_SIZE=1"
 MPI += " OMPI_COMM_WORLD_LOCAL_RANK=0"
+SRUN = "SLURM_STEP_ID=0 SLURM_NTASKS=2 SLURM_PROCID=1 SLURM_LOCALID=1"
 
 
 def preview(variables, flags, status):
@@ -199,6 +293,7 @@ def preview(variables, flags, status):
         (f"{MPI} {TORCH}", "--devices 3", 6),
         (MPI, "--rendezvous 127.0.0.1:9", 2),
         ("RANK=3", "", 1),
+        (f"{TORCH} LOCAL_RANK=1 LOCAL_WORLD_SIZE=2 {SRUN}", "", 2),
     ],
 )
 def test_flags_beat_torchs_variables_which_beat_mpiruns(variables, flags, ranks):
@@ -220,6 +315,7 @@ def test_flags_beat_torchs_variables_which_beat_mpiruns(variables, flags, ranks)
         ("RANK=0 WORLD_SIZE=2", "", "MASTER_ADDR is not set"),
         ("RANK=2 WORLD_SIZE=2", "", "the variable RANK"),
         (f"{TORCH} LOCAL_RANK=0", "", "LOCAL_WORLD_SIZE is not set"),
+        (f"{TORCH} LOCAL_RANK=0 {SRUN}", "", "LOCAL_WORLD_SIZE is not set"),
         (f"{TORCH} LOCAL_RANK=0 LOCAL_WORLD_SIZE=1", "--devices 2", "leave --devices out"),
         (f"{TORCH} TORCHELASTIC_RUN_ID=none", "", "pass --run-dir"),
         (MPI, "", "pass --rendezvous"),

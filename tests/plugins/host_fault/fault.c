@@ -5,6 +5,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/wait.h>
+#include <time.h>
 #include <unistd.h>
 
 DSH_MANIFEST({
@@ -12,10 +14,10 @@ DSH_MANIFEST({
   "options": [
     {"name": "how", "type": "choice", "default": "talk",
      "choices": ["talk", "fail", "refuse", "abort", "segfault", "kill", "exit", "freeze",
-                 "dawdle"]},
+                 "dawdle", "toil"]},
     {"name": "rank", "type": "int", "default": 0, "help": "-1 for all"},
     {"name": "step", "type": "int", "default": 3, "help": "0 for create, -1 for destroy"},
-    {"name": "seconds", "type": "int", "default": 1, "help": "How long to dawdle"},
+    {"name": "seconds", "type": "int", "default": 1, "help": "How long to dawdle, or to toil in a child"},
     {"name": "once", "type": "path", "help": "Behave if this file exists, and create it"},
     {"name": "token", "type": "string", "secret": true, "help": "Its length is logged"}
   ]
@@ -46,6 +48,22 @@ static void talk(const dsh_host* host) {
   free(line);
 }
 
+/* Even through a signal. */
+static void dawdle(time_t seconds) {
+  struct timespec left = {.tv_sec = seconds};
+  while (nanosleep(&left, &left) != 0) continue;
+}
+
+/* As a compiler would, while the rank only waits. */
+static void toil(time_t seconds) {
+  const time_t end = time(NULL) + seconds;
+  const pid_t child = fork();
+  while (child == 0) {
+    if (time(NULL) > end) _exit(0);
+  }
+  waitpid(child, NULL, 0);
+}
+
 static dsh_error* misbehave(const dsh_host* host, int64_t step) {
   const dsh_run* run = host->get_service(host, DSH_RUN);
   const int64_t rank = option(host, "rank").integer;
@@ -63,7 +81,8 @@ static dsh_error* misbehave(const dsh_host* host, int64_t step) {
   }
   if (strcmp(how, "kill") == 0) raise(SIGKILL);
   if (strcmp(how, "exit") == 0) exit(0);
-  if (strcmp(how, "dawdle") == 0) sleep((unsigned)option(host, "seconds").integer);
+  if (strcmp(how, "dawdle") == 0) dawdle(option(host, "seconds").integer);
+  if (strcmp(how, "toil") == 0) toil(option(host, "seconds").integer);
   while (strcmp(how, "freeze") == 0) pause();
   talk(host);
   return NULL;
