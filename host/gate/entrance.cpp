@@ -2,6 +2,7 @@
 
 #include <boost/asio/read.hpp>
 #include <boost/asio/steady_timer.hpp>
+#include <tuple>
 
 namespace dshost::host::gate {
 namespace {
@@ -73,7 +74,8 @@ void Entrance::ask_for_key(Tcp::socket socket) {
   };
   const auto caller =
       std::make_shared<Caller>(Caller{std::move(socket), std::string(pass_.key.size(), ' ')});
-  caller->patience.async_wait([caller](ErrorCode ignored) { caller->socket.close(ignored); });
+  caller->patience.async_wait(
+      [caller](ErrorCode ignored) { std::ignore = caller->socket.close(ignored); });
   asio::async_read(caller->socket, asio::buffer(caller->shown),
                    [this, caller](ErrorCode error, size_t /*size*/) {
                      caller->patience.cancel();

@@ -12,6 +12,7 @@
 #include <boost/asio/write.hpp>
 #include <cstring>
 #include <memory>
+#include <tuple>
 
 #include "host/descriptor.hpp"
 
@@ -74,7 +75,7 @@ struct Link : std::enable_shared_from_this<Link> {
 
   void close() {
     ErrorCode ignored;
-    for (Tcp::socket& end : ends) end.close(ignored);
+    for (Tcp::socket& end : ends) std::ignore = end.close(ignored);
   }
 
   std::array<Tcp::socket, 2> ends;
@@ -86,7 +87,8 @@ struct Link : std::enable_shared_from_this<Link> {
 std::vector<Address> resolve(asio::io_context& io, const std::string& host) {
   ErrorCode unknown;
   std::vector<Address> addresses;
-  for (const auto& entry : Tcp::resolver(io).resolve(host, "0", {}, unknown)) {
+  for (const auto& entry :
+       Tcp::resolver(io).resolve(host, "0", Tcp::resolver::numeric_service, unknown)) {
     const Address address = entry.endpoint().address();
     if (std::ranges::find(addresses, address) == addresses.end()) addresses.push_back(address);
   }
@@ -97,12 +99,12 @@ std::optional<Address> own_address_towards(asio::io_context& io, const Address& 
   // Connecting a datagram socket only picks a route. Nothing is sent.
   asio::ip::udp::socket probe(io);
   ErrorCode error;
-  probe.connect({other, 9}, error);
-  return error ? std::nullopt : std::optional(probe.local_endpoint().address());
+  if (probe.connect({other, 9}, error)) return std::nullopt;
+  return probe.local_endpoint().address();
 }
 
 Address own_address_of(const Tcp::socket& socket) {
-  const Address address = socket.local_endpoint().address();
+  Address address = socket.local_endpoint().address();
   if (address.is_v4() || !address.to_v6().is_v4_mapped()) return address;
   return asio::ip::make_address_v4(asio::ip::v4_mapped, address.to_v6());
 }
@@ -148,7 +150,7 @@ void join(Tcp::socket one, Tcp::socket other) {
   const auto link = std::make_shared<Link>(std::move(one), std::move(other));
   for (const size_t side : {0U, 1U}) {
     ErrorCode ignored;
-    link->ends.at(side).set_option(Tcp::no_delay(true), ignored);
+    std::ignore = link->ends.at(side).set_option(Tcp::no_delay(true), ignored);
     link->copy_from(side);
   }
 }
