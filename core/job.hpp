@@ -63,6 +63,7 @@ struct Job {
 
   RankStatus* status = nullptr;
   const std::atomic<int32_t>* stop_signal = nullptr;  // shared by this node's ranks; 0 if none
+  bool is_restart = false;  // a scheduler or launcher has started this job before
 };
 
 // The core's one export. It returns the exit status, having recorded any failure in job.status

@@ -48,7 +48,8 @@ Job describe_job(const RankSetup& setup) {
       .local_size = plan.topology.local_size(),
       .rendezvous = hand_over(setup.rendezvous, plan, rank),
       .status = &setup.page.status,
-      .stop_signal = &setup.stop_signal};
+      .stop_signal = &setup.stop_signal,
+      .is_restart = plan.topology.placement.restarted};
 }
 
 [[noreturn]] void load_and_run(const RankSetup& setup) {
