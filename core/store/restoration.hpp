@@ -13,7 +13,8 @@ class Restoration {
   explicit Restoration(std::filesystem::path run_dir);
 
   // Has `fill` write into a hidden folder, whose entries then move into the run directory. What is
-  // in their way moves to set-aside/, with a warning.
+  // in their way moves to set-aside/, with a warning. With DSH_MEND_FILE among them, folders other
+  // than checkpoints are merged.
   void restore(const std::function<void(const std::filesystem::path&)>& fill,
                const Warn& warn) const;
 
@@ -21,6 +22,8 @@ class Restoration {
   void recover(const Warn& warn) const;
 
  private:
+  void move_in(const std::filesystem::path& folder, bool mends, std::string& displaced) const;
+
   std::filesystem::path run_dir_;
   std::filesystem::path partial_;
   std::filesystem::path whole_;
