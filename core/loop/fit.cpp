@@ -18,7 +18,7 @@ int fit(Context& context, Network& network, CheckpointWriter& writer) {
   context.plugins.media().connect(context);
   // An earlier run here stays as it is until this one is sure to start.
   const RunDirectory directory(context);
-  restore_lost_run(context, directory);
+  const Restored restored = restore_from_replicas(context, directory);
   if (context.leads()) writer.store().recover();
   const bool claims_early =
       context.leads() && directory.is_unused() && !directory.resumes_by_name();
@@ -33,7 +33,7 @@ int fit(Context& context, Network& network, CheckpointWriter& writer) {
 
   context.events.enter(Activity::kRestoring);
   json conditions = describe_conditions(context, samples, data.fingerprint(DSH_SPLIT_TRAIN));
-  auto [already_finished, checkpoint] = agree_on_start(context, directory, conditions);
+  auto [already_finished, checkpoint] = agree_on_start(context, directory, restored, conditions);
   if (already_finished) return kExitFinished;
   if (checkpoint) carry_origin(checkpoint->info().loop.at("conditions"), conditions);
 

@@ -5,7 +5,6 @@
 #include "core/job.hpp"
 #include "core/loop/continuity.hpp"
 #include "core/loop/limits.hpp"
-#include "core/loop/replicas.hpp"
 #include "core/store/run_files.hpp"
 
 namespace dshost {
@@ -30,12 +29,12 @@ void refuse_limit_behind(const Context& context, const LoopState& state,
 
 // Rank 0 alone looks, since ranks could see a shared file system differently.
 Start look_for_start(const Context& context, const RunDirectory& directory,
-                     const json& conditions) {
+                     const Restored& restored, const json& conditions) {
   const std::string place = context.job.run_dir.string();
-  const bool automatic = context.settings.get<std::string>("resume") == "auto";
+  const bool automatic =
+      context.settings.get<std::string>("resume") == "auto" || restored.replaces_named_start;
   const std::optional<json> finished = automatic ? directory.finished_summary() : std::nullopt;
-  if (finished && (finished->at("stopped_early") == true ||
-                   Limits(context.settings).reached(finished->at("step"), finished->at("epoch")))) {
+  if (finished && is_complete(context, *finished)) {
     check_result(context, finished->at("conditions"), conditions, "the run in " + place);
     context.host.info(c10::str(
         "the run in ", place, " has already finished, at step ", finished->at("step").dump(),
@@ -44,7 +43,8 @@ Start look_for_start(const Context& context, const RunDirectory& directory,
     return {.already_finished = true};
   }
 
-  Start start{.checkpoint = directory.find_checkpoint()};
+  Start start{.checkpoint =
+                  restored.checkpoint ? restored.checkpoint : directory.find_checkpoint()};
   if (!start.checkpoint) {
     if (!finished) return start;
     throw UsageError("the run in " + place +
@@ -64,11 +64,16 @@ Start look_for_start(const Context& context, const RunDirectory& directory,
 
 }  // namespace
 
+bool is_complete(const Context& context, const json& summary) {
+  return summary.at("stopped_early") == true ||
+         Limits(context.settings).reached(summary.at("step"), summary.at("epoch"));
+}
+
 Start agree_on_start(const Context& context, const RunDirectory& directory,
-                     const json& conditions) {
+                     const Restored& restored, const json& conditions) {
   constexpr const char* kFinished = "finished";  // no absolute path reads so
   Start start;
-  if (context.leads()) start = look_for_start(context, directory, conditions);
+  if (context.leads()) start = look_for_start(context, directory, restored, conditions);
   const std::string path = start.checkpoint ? start.checkpoint->path().string() : "";
   const std::string verdict =
       context.ranks().gather(start.already_finished ? kFinished : path).front();
