@@ -83,8 +83,8 @@ class Ckpt : public Plugin {
     if (run().rank != 0) return;
     // A kill may have cut the last pruning short. Changed options wait for the next commit, so
     // that a mistyped one can still be taken back.
-    if (rules_restored_) return prune(rules_, *restored_step_);
-    protect_earlier_saves();
+    if (!rules_restored_) return protect_earlier_saves();
+    prune(rules_, *restored_step_);
   }
 
   // A score whose checkpoint is gone, or in another directory, must not keep new ones out.
@@ -100,7 +100,9 @@ class Ckpt : public Plugin {
     }
     host().check(run().sum_over_ranks(&run(), present.data(), present.size()));
     for (size_t i = 0; i < ranked.size(); ++i) {
-      if (present[i] == 0) rules_.best.forget(ranked[i]);
+      if (present[i] != 0) continue;
+      rules_.best.forget(ranked[i]);
+      mirror_.spare(ranked[i]);
     }
   }
 
@@ -175,12 +177,12 @@ class Ckpt : public Plugin {
   void committed(int64_t step) {
     const auto saved = std::ranges::find(uncommitted_, step, &Uncommitted::step);
     if (saved == uncommitted_.end()) return;
-    prune(saved->rules, step);
-    mirror_.follow(saved->rules, step);
+    mirror_.follow(saved->rules, step, prune(saved->rules, step));
     uncommitted_.erase(uncommitted_.begin(), saved + 1);
   }
 
-  void prune(const Retention& rules, int64_t committed) const {
+  // Returns the steps that it has deleted.
+  std::vector<int64_t> prune(const Retention& rules, int64_t committed) const {
     std::vector<Stored> stored;
     for (const auto& checkpoint : list()) {
       stored.push_back({checkpoint.step, (checkpoint.reasons & DSH_REQUEST_WEIGHTS_ONLY) == 0});
@@ -189,6 +191,7 @@ class Ckpt : public Plugin {
     // The link moves first, so that a kill in between leaves it pointing at something.
     if (verdict.best) host().check(store().link(&store(), "best", *verdict.best));
     for (const int64_t step : verdict.remove) host().check(store().remove(&store(), step));
+    return verdict.remove;
   }
 
   void end_run(const dsh_event& event) {
