@@ -16,6 +16,7 @@ namespace {
 
 namespace fs = std::filesystem;
 using nlohmann::json;
+using Damage = std::map<int64_t, std::string>;  // what is wrong, by step
 
 // Remembers which checkpoints are intact, through renames, so that each is read only once.
 class Verifier {
@@ -27,13 +28,12 @@ class Verifier {
     verify_once(checkpoint);
   }
 
-  // The newest in `folder` that is intact and can resume. Adds a line for each that is damaged.
-  std::optional<store::Checkpoint> newest(const fs::path& folder,
-                                          std::vector<std::string>& damage) {
+  // The newest in `folder` that is intact and can resume. Notes the damaged ones after it.
+  std::optional<store::Checkpoint> newest(const fs::path& folder, Damage& damage) {
     const auto steps = store::find_steps(folder);
     for (const auto& [step, path] : std::views::reverse(steps)) {
       try {
-        const store::Checkpoint checkpoint(path);
+        store::Checkpoint checkpoint(path);
         if (checkpoint.info().step != step) throw std::runtime_error("it is misnamed");
         if (!checkpoint.can_resume()) continue;
         verify_once(checkpoint);
@@ -41,7 +41,7 @@ class Verifier {
       } catch (const store::NewerFormatError&) {
         throw;
       } catch (const std::runtime_error& error) {
-        damage.push_back("passing over " + store::step_name(step) + ": " + error.what());
+        damage[step] = error.what();
       }
     }
     return std::nullopt;
@@ -117,10 +117,14 @@ class OwnRun {
   // Nothing where the start has no use for it, or has to explain why there is none.
   std::optional<store::Checkpoint> resume_point() {
     if (resume_ == "best" || finished_step()) return std::nullopt;
-    std::vector<std::string> damage;
+    Damage damage;
     auto checkpoint = newest(damage);
     if (!checkpoint || (resume_ == "last" && !damage.empty())) return std::nullopt;
-    for (const std::string& text : damage) context_->host.warn(text);
+    damage.merge(first_damage_);
+    for (const auto& [step, fault] : std::views::reverse(damage)) {
+      const char* action = step > checkpoint->info().step ? "passing over " : "found a fault in ";
+      context_->host.warn(action + store::step_name(step) + ": " + fault);
+    }
     return checkpoint;
   }
 
@@ -131,7 +135,7 @@ class OwnRun {
     return summary->at("step").get<int64_t>();
   }
 
-  std::optional<store::Checkpoint> newest(std::vector<std::string>& damage) {
+  std::optional<store::Checkpoint> newest(Damage& damage) {
     const fs::path folder = context_->job.run_dir / kCheckpointsFolder;
     store::CheckpointStore(folder).recover();
     return verifier_.newest(folder, damage);
@@ -139,8 +143,7 @@ class OwnRun {
 
   std::optional<int64_t> find_step() {
     if (const auto step = finished_step()) return step;
-    std::vector<std::string> damage;
-    const auto checkpoint = newest(damage);
+    const auto checkpoint = newest(first_damage_);
     return checkpoint ? std::optional(checkpoint->info().step) : std::nullopt;
   }
 
@@ -148,6 +151,7 @@ class OwnRun {
   const RunDirectory* directory_;
   std::string resume_;
   Verifier verifier_;
+  Damage first_damage_;  // before anything was restored
 };
 
 }  // namespace
