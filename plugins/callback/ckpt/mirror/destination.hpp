@@ -23,13 +23,26 @@ class Destination {
 
   // The files at most `depth` names below it. A folder that does not exist has none.
   virtual Files list(const std::string& folder, int depth) = 0;
+  // Those of `files` that exist, at a cost that does not depend on what else does.
+  virtual Files find(const std::string& folder, const Files& files) = 0;
   virtual void upload(const std::filesystem::path& from, const std::string& folder,
                       const Files& files) = 0;
   virtual void download(const std::string& folder, const std::filesystem::path& to,
                         const Files& files) = 0;
-  // Also removes the folders that this empties.
   virtual void remove(const std::string& folder, const Files& files) = 0;
+  // Removes the empty folders that `remove` may have left. It costs as much as a listing.
+  virtual void tidy(const std::string& folder) = 0;
 };
+
+// Stands in a folder until that has a catalog.
+inline constexpr const char* kPlaceholder = ".dshost-mirror";
+void leave_placeholder(Destination& destination, const std::string& folder,
+                       const std::filesystem::path& scratch);
+
+// A missing bucket, or a proxy that answers 404, looks like an empty folder. So this believes an
+// empty listing only once a placeholder that it writes there shows in the next.
+Files list_for_certain(Destination& destination, const std::string& folder, int depth,
+                       const std::filesystem::path& scratch);
 
 std::unique_ptr<Destination> open_folder(const std::filesystem::path& root);
 

@@ -1,4 +1,3 @@
-#include <fcntl.h>
 #include <unistd.h>
 
 #include <fstream>
@@ -8,6 +7,7 @@
 #include <vector>
 
 #include "destination.hpp"
+#include "local_run.hpp"
 
 namespace dshost::ckpt {
 namespace {
@@ -16,15 +16,6 @@ namespace fs = std::filesystem;
 
 [[noreturn]] void fail(const std::string& action, const fs::path& path, int cause = errno) {
   throw std::system_error(cause, std::generic_category(), "cannot " + action + " " + path.string());
-}
-
-void sync(const fs::path& path) {
-  const int descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC);
-  if (descriptor < 0) fail("open", path);
-  // Some file systems cannot sync a folder.
-  const int cause = ::fsync(descriptor) == 0 || errno == EINVAL ? 0 : errno;
-  ::close(descriptor);
-  if (cause != 0) fail("write", path, cause);
 }
 
 // Not fs::copy_file, which fails where permissions cannot be set, as on many mounted buckets.
@@ -66,6 +57,15 @@ class Folder : public Destination {
     return files;
   }
 
+  Files find(const std::string& folder, const Files& files) override {
+    Files found;
+    for (const auto& [name, size] : files) {
+      const fs::path path = root_ / folder / name;
+      if (fs::exists(path)) found[name] = fs::file_size(path);
+    }
+    return found;
+  }
+
   void upload(const fs::path& from, const std::string& folder, const Files& files) override {
     std::set<fs::path> parents;
     for (const auto& [name, size] : files) {
@@ -94,6 +94,8 @@ class Folder : public Destination {
       }
     }
   }
+
+  void tidy(const std::string&) override {}
 
  private:
   fs::path root_;

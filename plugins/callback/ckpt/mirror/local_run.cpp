@@ -1,6 +1,8 @@
 #include "local_run.hpp"
 
 #include <dshost/replica.h>
+#include <fcntl.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -9,17 +11,20 @@
 #include <random>
 #include <sstream>
 
+#include "checksum.hpp"
+
 namespace dshost::ckpt {
 namespace {
 
 namespace fs = std::filesystem;
 using nlohmann::json;
 
-constexpr std::array kRecords{"config.json", "metrics.jsonl", "metrics.csv", "media/index.jsonl"};
-constexpr const char* kJournalFolder = "mlflow";
-constexpr std::array kMediaFolders{"media/", "tensorboard/"};
+constexpr std::array kRecords{"config.json", kHistory, "metrics.csv", kMediaIndex};
 
+// What the directory knows of its mirror. The last two begin with the run that they are about.
 constexpr const char* kWriterFile = ".mirror-writer";
+constexpr const char* kRewindsFile = ".mirror-rewinds";
+constexpr const char* kHeldFile = ".mirror-held";
 
 std::string make_writer() {
   std::random_device entropy;
@@ -31,6 +36,9 @@ std::optional<std::pair<int64_t, CheckpointCopy>> describe(const fs::path& folde
   const std::string text = read_text(folder / kManifest);
   try {
     const json manifest = json::parse(text);
+    // One that is damaged must not pass for a new save, and replace the mirror's.
+    if (manifest.at("checksum") != checksum_of(text.substr(text.find('\n') + 1)))
+      return std::nullopt;
     const std::vector<std::string> reasons = manifest.at("reasons");
     CheckpointCopy copy{.folder = "checkpoints/" + numbered("step", manifest.at("step")),
                         .checksum = manifest.at("checksum"),
@@ -44,31 +52,54 @@ std::optional<std::pair<int64_t, CheckpointCopy>> describe(const fs::path& folde
   }
 }
 
-bool is_whole(const fs::path& run_dir, const CheckpointCopy& checkpoint) {
-  return std::ranges::all_of(checkpoint.paths(), [&](const auto& file) {
+bool is_whole(const fs::path& folder, const CheckpointCopy& checkpoint) {
+  return std::ranges::all_of(checkpoint.files, [&](const auto& file) {
     std::error_code gone;
-    return fs::file_size(run_dir / file.first, gone) == file.second;
+    return fs::file_size(folder / file.first, gone) == file.second;
   });
 }
 
-// For files that are replaced, never changed. Not every file system has hard links.
-void link_or_copy(const fs::path& from, const fs::path& to) {
-  fs::create_directories(to.parent_path());
-  std::error_code refused;
-  fs::create_hard_link(from, to, refused);
-  if (refused) fs::copy_file(from, to);
-}
-
+template <class Iterator>
 void add_files(const fs::path& run_dir, const std::string& folder, Files& files) {
   std::error_code gone;
-  for (const auto& entry : fs::recursive_directory_iterator(run_dir / folder, gone)) {
+  for (const auto& entry : Iterator(run_dir / folder, gone)) {
     const uint64_t size = entry.file_size(gone);
     const bool is_temporary = entry.path().filename().string().starts_with('.');
     if (!gone && !is_temporary) files[entry.path().lexically_relative(run_dir)] = size;
   }
 }
 
+void write_rewinds(const fs::path& run_dir, const Identity& run) {
+  std::string text = run.run_id;
+  for (const int64_t step : run.rewinds) text += " " + std::to_string(step);
+  const fs::path partial = run_dir / (std::string(kRewindsFile) + ".partial");
+  write_text(partial, text);
+  sync(partial);
+  fs::rename(partial, run_dir / kRewindsFile);
+  sync(run_dir);
+}
+
+std::string held_key(const Identity& run, const std::string& address) {
+  return checksum_of(address + "/" + run.folder());
+}
+
 }  // namespace
+
+void sync(const fs::path& path) {
+  const int descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  // Some file systems cannot sync a folder.
+  const int cause = descriptor >= 0 && (::fsync(descriptor) == 0 || errno == EINVAL) ? 0 : errno;
+  if (descriptor >= 0) ::close(descriptor);
+  if (cause != 0)
+    throw std::system_error(cause, std::generic_category(), "cannot write " + path.string());
+}
+
+void link_or_copy(const fs::path& from, const fs::path& to) {
+  fs::create_directories(to.parent_path());
+  std::error_code refused;
+  fs::create_hard_link(from, to, refused);
+  if (refused) fs::copy_file(from, to);
+}
 
 std::string read_text(const fs::path& path) {
   std::ostringstream text;
@@ -83,47 +114,100 @@ void write_text(const fs::path& path, const std::string& text) {
   }
 }
 
-void identify_directory(Identity& run) {
-  const fs::path directory = run.directory;
-  run.run_id = read_text(directory / DSH_RUN_ID_FILE);
+void identify_directory(const fs::path& run_dir, Identity& run) {
+  run.run_id = read_text(run_dir / DSH_RUN_ID_FILE);
+  run.rewinds.clear();
   if (run.run_id.empty()) return;
-  if (read_text(directory / kWriterFile).empty())
-    write_text(directory / kWriterFile, make_writer());
-  std::ifstream(directory / kWriterFile) >> run.writer >> run.predecessor;
+  if (read_text(run_dir / kWriterFile).empty()) write_text(run_dir / kWriterFile, make_writer());
+  std::ifstream(run_dir / kWriterFile) >> run.writer;
+
+  std::istringstream rewinds(read_text(run_dir / kRewindsFile));
+  if (std::string id; !(rewinds >> id) || id != run.run_id) return;
+  for (int64_t step = 0; rewinds >> step;) run.rewinds.push_back(step);
 }
 
 void mark_as_restored(const fs::path& target, const Identity& source) {
   write_text(target / DSH_RUN_ID_FILE, source.run_id);
-  write_text(target / kWriterFile, make_writer() + " " + source.writer);
+  write_text(target / kWriterFile, make_writer());
+  if (!source.rewinds.empty()) write_rewinds(target, source);
 }
 
-int64_t newest_step(const std::map<int64_t, CheckpointCopy>& checkpoints) {
-  return checkpoints.empty() ? -1 : checkpoints.rbegin()->first;
+void note_rewind(const fs::path& run_dir, int64_t step) {
+  if (!fs::exists(run_dir / kWriterFile)) return;
+  Identity run;
+  identify_directory(run_dir, run);
+  run.rewinds.push_back(step);
+  fs::remove(run_dir / kHeldFile);
+  write_rewinds(run_dir, run);
 }
 
-std::map<int64_t, CheckpointCopy> find_checkpoints(const fs::path& run_dir) {
-  std::map<int64_t, CheckpointCopy> found;
+void note_held_step(const fs::path& run_dir, const Identity& run, const std::string& address,
+                    int64_t step) {
+  write_text(run_dir / kHeldFile, held_key(run, address) + " " + std::to_string(step));
+}
+
+int64_t held_step(const fs::path& run_dir, const Identity& run, const std::string& address) {
+  std::string key;
+  int64_t step = -1;
+  std::ifstream(run_dir / kHeldFile) >> key >> step;
+  return key == held_key(run, address) ? step : -1;
+}
+
+std::optional<CheckpointCopy> find_checkpoint(const fs::path& run_dir, int64_t step) {
+  const fs::path folder = run_dir / "checkpoints" / numbered("step", step);
+  const auto described = describe(folder);
+  if (!described || described->first != step || !is_whole(folder, described->second))
+    return std::nullopt;
+  return described->second;
+}
+
+Checkpoints find_checkpoints(const fs::path& run_dir) {
+  Checkpoints found;
   std::error_code none;
   for (const auto& entry : fs::directory_iterator(run_dir / "checkpoints", none)) {
     if (!entry.path().filename().string().starts_with("step-")) continue;
     auto described = describe(entry.path());
     if (described && run_dir / described->second.folder == entry.path() &&
-        is_whole(run_dir, described->second)) {
+        is_whole(entry.path(), described->second)) {
       found.insert(std::move(*described));
     }
   }
   return found;
 }
 
-std::optional<int64_t> find_best(const fs::path& run_dir) {
-  const auto described = describe(run_dir / "checkpoints" / "best");
-  return described ? std::optional(described->first) : std::nullopt;
+bool has_checkpoints(const fs::path& run_dir) {
+  std::error_code none;
+  return std::ranges::any_of(
+      fs::directory_iterator(run_dir / "checkpoints", none),
+      [](const auto& entry) { return entry.path().filename().string().starts_with("step-"); });
 }
 
-int64_t finished_step(const fs::path& run_dir) {
+std::optional<fs::path> find_set_aside(const fs::path& run_dir, const CheckpointCopy& checkpoint) {
+  const std::string name = fs::path(checkpoint.folder).stem();
+  std::error_code none;
+  for (const auto& entry : fs::directory_iterator(run_dir / "checkpoints" / "set-aside", none)) {
+    if (entry.path().stem() != name) continue;
+    const auto described = describe(entry.path());
+    if (described && described->second.checksum == checkpoint.checksum &&
+        is_whole(entry.path(), described->second)) {
+      return entry.path();
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<int64_t> find_best(const fs::path& run_dir) {
+  const fs::path link = run_dir / "checkpoints" / "best";
+  const auto described = describe(link);
+  return described && is_whole(link, described->second) ? std::optional(described->first)
+                                                        : std::nullopt;
+}
+
+std::optional<int64_t> finished_step(const fs::path& run_dir) {
   const json summary =
       json::parse(read_text(run_dir / kSummary), nullptr, /*allow_exceptions=*/false);
-  return summary.contains("step") ? summary["step"].get<int64_t>() : INT64_MAX;
+  if (!summary.contains("step") || summary.value("status", "") != "finished") return std::nullopt;
+  return summary["step"].get<int64_t>();
 }
 
 bool pin_checkpoint(const fs::path& run_dir, const CheckpointCopy& checkpoint,
@@ -142,38 +226,37 @@ bool pin_checkpoint(const fs::path& run_dir, const CheckpointCopy& checkpoint,
   return is_unchanged();
 }
 
-Files pin_records(const fs::path& run_dir, const fs::path& target) {
+Files find_records(const fs::path& run_dir) {
   Files files;
-  add_files(run_dir, kJournalFolder, files);
   // Artifacts wait in folders there, and go as they are sent.
-  std::erase_if(files, [](const auto& file) { return std::ranges::count(file.first, '/') > 1; });
+  add_files<fs::directory_iterator>(run_dir, "mlflow", files);
+  add_files<fs::recursive_directory_iterator>(run_dir, "tensorboard", files);
   for (const char* name : kRecords) {
-    if (fs::exists(run_dir / name)) files[name];
+    std::error_code gone;
+    if (const uint64_t size = fs::file_size(run_dir / name, gone); !gone) files[name] = size;
   }
-  for (const auto& [name, size] : files) {
-    fs::create_directories((target / name).parent_path());
-    fs::copy_file(run_dir / name, target / name);
-  }
-  // A run that is being extended has no summary, and final weights that are out of date.
-  for (const char* name : {kSummary, kFinalWeights}) {
-    if (!fs::exists(run_dir / name)) break;
-    link_or_copy(run_dir / name, target / name);
-    files[name];
-  }
-  for (auto& [name, size] : files) size = fs::file_size(target / name);
   return files;
-}
-
-bool is_media(const std::string& path) {
-  return std::ranges::count(kRecords, path) == 0 &&
-         std::ranges::any_of(kMediaFolders, [&](const char* top) { return path.starts_with(top); });
 }
 
 Files find_media(const fs::path& run_dir) {
   Files files;
-  for (const char* folder : kMediaFolders) add_files(run_dir, folder, files);
-  std::erase_if(files, [](const auto& file) { return !is_media(file.first); });
+  add_files<fs::recursive_directory_iterator>(run_dir, "media", files);
+  files.erase(kMediaIndex);
   return files;
+}
+
+std::set<std::string> find_indexed_media(const fs::path& run_dir, uint64_t offset) {
+  std::set<std::string> names;
+  std::ifstream index(run_dir / kMediaIndex);
+  index.seekg(static_cast<std::streamoff>(offset));
+  for (std::string line; std::getline(index, line);) {
+    const json row = json::parse(line, nullptr, /*allow_exceptions=*/false);
+    if (!row.contains("file") || !row["file"].is_string()) continue;
+    const std::string name =
+        (fs::path("media") / row["file"].get<std::string>()).lexically_normal();
+    if (name.starts_with("media/")) names.insert(name);
+  }
+  return names;
 }
 
 }  // namespace dshost::ckpt

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 
 #include "catalog.hpp"
 
@@ -10,34 +11,52 @@ namespace dshost::ckpt {
 inline constexpr const char* kManifest = "manifest.json";
 inline constexpr const char* kSummary = "summary.json";
 inline constexpr const char* kFinalWeights = "model.safetensors";
+inline constexpr const char* kHistory = "metrics.jsonl";
+inline constexpr const char* kMediaIndex = "media/index.jsonl";
 
 // Empty if there is no such file.
 std::string read_text(const std::filesystem::path& path);
 void write_text(const std::filesystem::path& path, const std::string& text);
+void sync(const std::filesystem::path& path);
+// For files that are replaced, never changed. Not every file system has hard links.
+void link_or_copy(const std::filesystem::path& from, const std::filesystem::path& to);
 
-// Reads the run's id and writer from its directory, and makes up a writer if it has none.
-void identify_directory(Identity& run);
+// Reads the run's id, writer and rewinds, and makes up a writer if it has none.
+void identify_directory(const std::filesystem::path& run_dir, Identity& run);
 // Makes `target` the directory of the run that `source` describes, with a writer of its own.
 void mark_as_restored(const std::filesystem::path& target, const Identity& source);
+// Records that the run starts from `step` on purpose, if it has ever had a mirror.
+void note_rewind(const std::filesystem::path& run_dir, int64_t step);
 
-// The checkpoints with a readable manifest, by step.
-std::map<int64_t, CheckpointCopy> find_checkpoints(const std::filesystem::path& run_dir);
-// -1 if there are none.
-int64_t newest_step(const std::map<int64_t, CheckpointCopy>& checkpoints);
+// The newest step that the mirror at `address` is known to have received, or -1.
+int64_t held_step(const std::filesystem::path& run_dir, const Identity& run,
+                  const std::string& address);
+void note_held_step(const std::filesystem::path& run_dir, const Identity& run,
+                    const std::string& address, int64_t step);
+
+// These pass over a checkpoint whose manifest is damaged, or whose files have other sizes.
+std::optional<CheckpointCopy> find_checkpoint(const std::filesystem::path& run_dir, int64_t step);
+Checkpoints find_checkpoints(const std::filesystem::path& run_dir);
 std::optional<int64_t> find_best(const std::filesystem::path& run_dir);
-// The summary's step; without one, a step that no checkpoint is beyond.
-int64_t finished_step(const std::filesystem::path& run_dir);
+// Where a run that went back has put its own copy of `checkpoint`.
+std::optional<std::filesystem::path> find_set_aside(const std::filesystem::path& run_dir,
+                                                    const CheckpointCopy& checkpoint);
+
+// Damaged ones count.
+bool has_checkpoints(const std::filesystem::path& run_dir);
+std::optional<int64_t> finished_step(const std::filesystem::path& run_dir);
 
 // Gives a checkpoint's files a second name in `target`, where retention cannot reach them. Returns
 // false if it has been deleted or replaced since it was found.
 bool pin_checkpoint(const std::filesystem::path& run_dir, const CheckpointCopy& checkpoint,
                     const std::filesystem::path& target);
 
-// Puts the history, the settings and any results into `target`, as they are now.
-Files pin_records(const std::filesystem::path& run_dir, const std::filesystem::path& target);
+// The few files that change as the run goes: its settings, histories and event files.
+Files find_records(const std::filesystem::path& run_dir);
 
-// Media and event files are many and mostly stay as they are, so the mirror has one copy of each.
-bool is_media(const std::string& path);
+// Images and audio are many and stay as they are, so the mirror has them under their own names.
 Files find_media(const std::filesystem::path& run_dir);
+// Those that the index names from `offset` on.
+std::set<std::string> find_indexed_media(const std::filesystem::path& run_dir, uint64_t offset);
 
 }  // namespace dshost::ckpt

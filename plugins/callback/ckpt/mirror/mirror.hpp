@@ -18,10 +18,12 @@ class Mirror {
   // Collective.
   void restore(const dsh_restore& request);
 
+  // Before the start. The run stops ranking this checkpoint, only because its directory lacks it.
+  void spare(int64_t step);
   // Begins copying. `rules` are those of the checkpoint at `step`, if the run resumes from one.
   void start(const Retention& rules, int64_t step);
-  // Rank 0 only, after retention has acted on a commit.
-  void follow(const Retention& rules, int64_t committed);
+  // Rank 0 only, after retention has acted on a commit by deleting `removed`.
+  void follow(const Retention& rules, int64_t committed, const std::vector<int64_t>& removed);
   // Collective. Waits for the copies that are still due.
   void finish(bool suspended);
   // Collective. Copies what a run that had already finished still lacks.
@@ -31,16 +33,19 @@ class Mirror {
 
  private:
   struct Mailbox {
+    Orders collect();
+
     std::mutex mutex;
     Orders orders;
   };
 
   // Each waits together with the other ranks, once.
-  std::optional<Found> look_for_lost_run() const;
-  std::optional<Found> look_for_continuation() const;
+  std::optional<Found> search(const Seeker& seeker) const;
+  void fetch(const std::optional<Found>& found, const Seeker& seeker, const dsh_restore& request);
+
+  void announce();
   // Explains a failure of `step` as one that the run cannot start without.
-  void insist(const std::function<void()>& step) const;
-  Warn warner() const;
+  void insist(const Seeker& seeker, const std::function<void()>& step) const;
   void clear_scratch() const;
   void post(const std::function<void(Orders&)>& change);
 
@@ -49,8 +54,11 @@ class Mirror {
   std::optional<std::string> address_ = host_.option<std::optional<std::string>>("mirror");
   std::optional<std::string> named_ = host_.option<std::optional<std::string>>("mirror-run");
   std::optional<double> wait_ = host_.option<std::optional<double>>("mirror-wait");
-  std::filesystem::path scratch_ = std::filesystem::path(run_.directory) / ".mirror";
+  std::filesystem::path run_dir_ = run_.directory;  // the only way to the run's files
+  std::filesystem::path scratch_ = run_dir_ / ".mirror";
   Identity identity_;
+  bool resumes_from_best_ = false;
+  bool goes_back_ = false;  // the user has named the checkpoint to start from
   std::shared_ptr<Mailbox> mailbox_ = std::make_shared<Mailbox>();
   std::optional<Courier> courier_;
 };

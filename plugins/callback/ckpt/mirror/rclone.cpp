@@ -2,6 +2,8 @@
 #include <array>
 #include <dshost/sdk/subprocess.hpp>
 #include <nlohmann/json.hpp>
+#include <span>
+#include <sstream>
 #include <utility>
 
 #include "destination.hpp"
@@ -23,13 +25,39 @@ bool names_a_secret(std::string_view variable) {
                              [&](const char* word) { return variable.find(word) != kNowhere; });
 }
 
-// Its last line sums up, after a timestamp.
+// A trash would keep every deleted checkpoint, at the cost of the quota.
+constexpr std::array kDeleteForGood{
+    "RCLONE_B2_HARD_DELETE=true",         "RCLONE_DRIVE_USE_TRASH=false",
+    "RCLONE_JOTTACLOUD_HARD_DELETE=true", "RCLONE_MEGA_HARD_DELETE=true",
+    "RCLONE_SUGARSYNC_HARD_DELETE=true",  "RCLONE_YANDEX_HARD_DELETE=true"};
+// Otherwise each upload first tries to create the bucket, which many keys may not do.
+constexpr std::array kTrustTheBucket{"RCLONE_S3_NO_CHECK_BUCKET=true",
+                                     "RCLONE_GCS_NO_CHECK_BUCKET=true",
+                                     "RCLONE_AZUREBLOB_NO_CHECK_CONTAINER=true"};
+
+// Variables, since a release of rclone refuses the flags that it does not know. The user's own win.
+void add_defaults(std::span<const char* const> assignments, Words& command) {
+  for (const std::string assignment : assignments) {
+    const char* own = std::getenv(assignment.substr(0, assignment.find('=')).c_str());
+    if (own == nullptr || *own == '\0') command.push_back(assignment);
+  }
+}
+
+// Its last entry sums up, in one line or several after a timestamp, and ends with the cause.
 std::string last_words(const std::string& log) {
   constexpr size_t kTimestamp = std::string_view("2000/01/01 00:00:00 ").size();
-  constexpr size_t kLongest = 500;
-  std::string line = without_secrets(log.substr(log.rfind('\n') + 1));
-  if (line.size() > kTimestamp && line[4] == '/' && line[13] == ':') line.erase(0, kTimestamp);
-  return line.substr(0, kLongest);
+  constexpr size_t kKeptAtEachEnd = 400;
+  std::string entry;
+  std::istringstream lines(log);
+  for (std::string line; std::getline(lines >> std::ws, line);) {
+    const bool begins_entry = line.size() > kTimestamp && line[4] == '/' && line[13] == ':';
+    entry = begins_entry ? line.substr(kTimestamp) : entry + (entry.empty() ? "" : " ") + line;
+  }
+  entry = without_secrets(entry);
+  if (entry.size() > 2 * kKeptAtEachEnd) {
+    entry.replace(kKeptAtEachEnd, entry.size() - 2 * kKeptAtEachEnd, " ... ");
+  }
+  return entry;
 }
 
 class Rclone : public Destination {
@@ -40,18 +68,13 @@ class Rclone : public Destination {
   }
 
   Files list(const std::string& folder, int depth) override {
-    // Every round begins with a listing, so this is where an absent server is found out.
-    Words words{"lsjson",       "--recursive",   "--files-only",
-                "--no-modtime", "--no-mimetype", "--low-level-retries=2"};
     // With a limit, a bucket is listed one folder at a time.
-    if (depth != kAnyDepth) words.push_back("--max-depth=" + std::to_string(depth));
-    const std::string listing = run(words, {remote_ + folder}, /*may_be_absent=*/true);
-    Files files;
-    if (listing.empty()) return files;
-    for (const auto& entry : nlohmann::json::parse(listing)) {
-      files[entry.at("Path")] = entry.at("Size");
-    }
-    return files;
+    return read_listing(
+        folder, depth == kAnyDepth ? Words{} : Words{"--max-depth=" + std::to_string(depth)});
+  }
+
+  Files find(const std::string& folder, const Files& files) override {
+    return read_listing(folder, {choose(files), "--no-traverse"});
   }
 
   void upload(const fs::path& from, const std::string& folder, const Files& files) override {
@@ -64,12 +87,28 @@ class Rclone : public Destination {
 
   void remove(const std::string& folder, const Files& files) override {
     if (files.empty()) return;
-    run({"delete", choose(files)}, {remote_ + folder});
-    const auto is_nested = [](const auto& file) { return file.first.find('/') != kNowhere; };
-    if (std::ranges::any_of(files, is_nested)) run({"rmdirs", "--leave-root"}, {remote_ + folder});
+    run({"delete", choose(files), "--no-traverse"}, {remote_ + folder});
+  }
+
+  void tidy(const std::string& folder) override {
+    run({"rmdirs", "--leave-root"}, {remote_ + folder});
   }
 
  private:
+  Files read_listing(const std::string& folder, Words words) {
+    // Every round begins with one, so this is where an absent server is found out.
+    words.insert(words.begin(), {"lsjson", "--recursive", "--files-only", "--no-modtime",
+                                 "--no-mimetype", "--low-level-retries=2"});
+    const std::string listing = run(words, {remote_ + folder}, /*may_be_absent=*/true);
+    may_lack_bucket_ = listing.empty();
+    Files files;
+    if (listing.empty()) return files;
+    for (const auto& entry : nlohmann::json::parse(listing)) {
+      files[entry.at("Path")] = entry.at("Size");
+    }
+    return files;
+  }
+
   // Many remotes compare only sizes, and would take what a failed attempt left for the real thing.
   void copy(const std::string& from, const std::string& to, const Files& files) const {
     if (files.empty()) return;
@@ -87,7 +126,11 @@ class Rclone : public Destination {
 
   std::string run(Words words, const Words& paths, bool may_be_absent = false) const {
     const std::string action = "rclone " + words.front();
-    words.insert(words.begin(), "rclone");
+    Words launch{"env"};
+    add_defaults(kDeleteForGood, launch);
+    if (!may_lack_bucket_) add_defaults(kTrustTheBucket, launch);
+    launch.emplace_back("rclone");
+    words.insert(words.begin(), launch.begin(), launch.end());
     // These also undo what RCLONE_* variables may say for a person at a terminal.
     words.insert(words.end(),
                  {"--retries=1", "--contimeout=15s", "--timeout=1m", "--ask-password=false",
@@ -104,6 +147,7 @@ class Rclone : public Destination {
   std::string remote_;
   fs::path scratch_;
   std::stop_token stop_;
+  bool may_lack_bucket_ = false;
 };
 
 }  // namespace

@@ -3,190 +3,219 @@
 #include <dshost/replica.h>
 
 #include <algorithm>
-#include <dshost/sdk/host.hpp>
-#include <nlohmann/json.hpp>
-#include <set>
+#include <fstream>
+#include <ranges>
 
 #include "local_run.hpp"
+#include "pieces.hpp"
 
 namespace dshost::ckpt {
 namespace {
 
 namespace fs = std::filesystem;
-using nlohmann::json;
 
-// A setting that only one side has came with a later release, or with a plugin that differs itself.
-std::string changed_settings(const Identity& before, const Identity& now) {
-  const json old = json::parse(before.settings, nullptr, /*allow_exceptions=*/false);
-  const json current = json::parse(now.settings);
-  std::string names;
-  for (const auto& [name, value] : current.items()) {
-    if (old.contains(name) && old[name] != value) names += (names.empty() ? "" : ", ") + name;
-  }
-  return names;
+// Format 1 kept event files under their own names too.
+bool is_media(const std::string& path) {
+  return path.starts_with("media/") || path.starts_with("tensorboard/");
 }
 
-Catalogs only(Catalogs catalogs, const std::function<bool(const Catalog&)>& wanted) {
-  std::erase_if(catalogs, [&](const auto& entry) { return !wanted(entry.second); });
-  return catalogs;
-}
+class Fetcher {
+ public:
+  Fetcher(Destination& destination, Found found, const RestoreRequest& request)
+      : request_(request),
+        source_{destination, std::move(found.folder), request.scratch},
+        catalog_(std::move(found.catalog)) {}
 
-bool has_progress(const Catalog& catalog) {
-  return !catalog.checkpoints.empty() || catalog.files.contains(kSummary);
-}
-
-// A run that was restored to another place has two folders, of which the newer may still be empty.
-std::string newest(const Catalogs& chosen, const Catalogs& all) {
-  const auto written = [](const auto& entry) { return entry.second.written_ms; };
-  const std::string id = std::ranges::max_element(chosen, {}, written)->second.run.run_id;
-  const Catalogs same = only(all, [&](const Catalog& each) { return each.run.run_id == id; });
-  const Catalogs own = only(same, [&](const Catalog& each) {
-    return has_progress(each) && chosen.contains(each.run.folder());
-  });
-  const Catalogs any = only(same, has_progress);
-  const Catalogs& pool = !own.empty() ? own : !any.empty() ? any : same;
-  return std::ranges::max_element(pool, {}, written)->first;
-}
-
-[[noreturn]] void ask_user(const std::string& doubt, const Identity& run, const Catalogs& among) {
-  std::string message = doubt + ":";
-  for (const auto& [folder, catalog] : among) {
-    message += "\n  " + folder + ": " + catalog.run.directory + " on " + catalog.run.host;
-    if (!catalog.checkpoints.empty()) {
-      message += ", at step " + std::to_string(catalog.checkpoints.rbegin()->first);
+  std::set<int64_t> fetch() {
+    const bool is_same_run = catalog_.run.run_id == here_.run_id;
+    if (const auto rewind = here_.rewind_unknown_to(catalog_.run); rewind && is_same_run) {
+      catalog_.checkpoints.erase(catalog_.checkpoints.upper_bound(*rewind),
+                                 catalog_.checkpoints.end());
+      catalog_.files.erase(kSummary);
+      catalog_.files.erase(kFinalWeights);
+      catalog_.run.rewinds = here_.rewinds;
     }
-    const std::string changes = changed_settings(catalog.run, run);
-    if (!changes.empty()) message += ", with another " + changes;
-  }
-  throw UsageError(message + "\nPass --ckpt.mirror-run NAME to go on with one, " +
-                   "or --resume never to start a new run beside it.");
-}
+    if (is_same_run && catalog_.checkpoints.empty() && !catalog_.files.contains(kSummary))
+      return {};
 
-// Under whatever name, as a default run directory is named for the time.
-std::optional<std::string> identify_elsewhere(const Identity& run, const Catalogs& catalogs) {
-  std::set<std::string> alive;
-  for (const auto& [folder, catalog] : catalogs) {
-    alive.insert(read_text(fs::path(catalog.run.directory) / DSH_RUN_ID_FILE));
-  }
-  const Catalogs lost = only(catalogs, [&](const Catalog& each) {
-    return has_progress(each) && !alive.contains(each.run.run_id) &&
-           changed_settings(each.run, run).empty();
-  });
-  if (lost.empty()) return std::nullopt;
-  const std::string& id = lost.begin()->second.run.run_id;
-  const bool is_certain = std::ranges::all_of(lost, [&](const auto& entry) {
-    return entry.second.run.run_id == id && entry.second.run.host == run.host;
-  });
-  if (!is_certain)
-    ask_user("the mirror holds runs with these settings, and this may be one", run, lost);
-  return newest(lost, catalogs);
-}
+    const bool could_resume = newest_resumable(catalog_.checkpoints) >= 0;
+    listing_ = source_.destination.list(source_.folder, Destination::kAnyDepth);
+    if (listing_.empty()) throw std::runtime_error("it changed while it was being read");
+    std::ranges::for_each(catalog_.forget_missing(listing_), request_.warn);
 
-void download(Destination& destination, const std::string& folder, const Files& files,
-              const fs::path& inbox) {
-  destination.download(folder, inbox, files);
-  for (const auto& [path, size] : files) {
-    std::error_code gone;
-    if (!is_media(path) && fs::file_size(inbox / path, gone) != size) {
-      throw std::runtime_error(folder + "/" + path + " did not arrive whole");
+    const bool is_superseded = !is_same_run || catalog_.run.supersedes(here_);
+    const auto own_step = is_superseded ? std::nullopt : request_.seeker.step;
+    const auto later = fetch_newest_after(own_step.value_or(-1));
+    if (could_resume && !own_step && !later) {
+      throw LostCopyError("every checkpoint in " + source_.folder +
+                          " there is damaged or has lost files");
+    }
+    const bool is_bare = !request_.seeker.has_checkpoints && !finished_step(request_.run_dir);
+    const bool went_on_elsewhere = later && catalog_.run.writer != here_.writer;
+    if (is_superseded || is_bare || went_on_elsewhere) {
+      fetch_everything();
+    } else {
+      mend(later);
+    }
+    return catalog_.run.directory == here_.directory ? rejected_ : std::set<int64_t>{};
+  }
+
+ private:
+  // The run went back, and had no chance to record that.
+  bool was_set_aside(int64_t step) const {
+    const auto copy = find_set_aside(request_.run_dir, catalog_.checkpoints.at(step));
+    return copy && request_.seeker.step && here_.rewinds.empty() && catalog_.run.rewinds.empty() &&
+           !fs::exists(request_.run_dir / "checkpoints" / numbered("step", step)) &&
+           !request_.find_fault(*copy);
+  }
+
+  std::optional<int64_t> fetch_newest_after(int64_t own_step) {
+    for (const auto& [step, checkpoint] : std::views::reverse(catalog_.checkpoints)) {
+      if (step <= own_step) break;
+      if (!checkpoint.resumable) continue;
+      if (!was_set_aside(step) && fetch_if_intact(step)) return step;
+      rejected_.insert(step);
+    }
+    return std::nullopt;
+  }
+
+  bool fetch_if_intact(int64_t step) {
+    const CheckpointCopy& checkpoint = catalog_.checkpoints.at(step);
+    request_.inform("restoring " + checkpoint.folder + " from " + source_.folder +
+                    " in the mirror");
+    download(checkpoint.paths());
+    if (const auto fault = request_.find_fault(inbox_ / checkpoint.folder)) {
+      request_.warn("passing over " + checkpoint.folder + " in the mirror: " + *fault);
+      fs::remove_all(inbox_ / checkpoint.folder);
+      return false;
+    }
+    move(checkpoint.folder, path_of(step));
+    return true;
+  }
+
+  void fetch_everything() {
+    request_.inform("restoring the run from " + source_.folder + " in the mirror");
+    Checkpoints others = catalog_.checkpoints;
+    std::erase_if(others, [&](const auto& entry) {
+      return rejected_.contains(entry.first) || fs::exists(request_.target / path_of(entry.first));
+    });
+    download(Catalog{.checkpoints = others}.paths());
+    for (const auto& [step, checkpoint] : others) move(checkpoint.folder, path_of(step));
+    if (catalog_.best && fs::exists(request_.target / path_of(*catalog_.best))) link_best();
+    fetch_records(catalog_.files);
+    fetch_media([](const std::string&) { return true; });
+    mark_as_restored(request_.target, catalog_.run);
+  }
+
+  // Other checkpoints that the directory lacks may have been deleted to save space, and stay away.
+  void mend(std::optional<int64_t> later) {
+    mend_best(later);
+    learn_checksums(source_, catalog_);
+    auto wanted = catalog_.files;
+    std::erase_if(wanted,
+                  [&](const auto& file) { return !needs_record(file.first, later.has_value()); });
+    fetch_records(wanted);
+    if (later)
+      fetch_media([&](const std::string& path) { return !fs::exists(request_.run_dir / path); });
+    if (!fs::is_empty(request_.target)) write_text(request_.target / DSH_MEND_FILE, "");
+  }
+
+  // Without its best checkpoint, the run would rank the later ones differently.
+  void mend_best(std::optional<int64_t> later) {
+    const int64_t best = catalog_.best.value_or(-1);
+    if (!catalog_.checkpoints.contains(best) || rejected_.contains(best) ||
+        catalog_.checkpoints.at(best).is_spared) {
+      return;
+    }
+    const bool is_complete =
+        request_.seeker.step == finished_step(request_.run_dir) && !request_.seeker.has_checkpoints;
+    if (is_complete && !request_.resumes_from_best) return;
+    const auto is_here = [&](int64_t step) {
+      return find_checkpoint(request_.run_dir, step) &&
+             !(request_.resumes_from_best && request_.find_fault(request_.run_dir / path_of(step)));
+    };
+    const auto own = find_best(request_.run_dir);
+    if (own && (later ? *own == best : *own >= best) && best != later && is_here(*own)) return;
+    if (best == later || is_here(best) || fetch_if_intact(best)) link_best();
+  }
+
+  bool needs_record(const std::string& name, bool is_behind) const {
+    if (!is_behind && name != kHistory && name != kMediaIndex) return false;
+    if (name == kFinalWeights) {
+      return !fs::exists(request_.run_dir / name) ||
+             (catalog_.files.contains(kSummary) && needs_record(kSummary, is_behind));
+    }
+    std::ifstream file(request_.run_dir / name, std::ios::binary);
+    if (!file) return true;
+    const Pieces& pieces = catalog_.files.at(name);
+    const auto differs = first_difference(file, pieces);
+    if (!differs || is_behind) return differs.has_value();
+    // Another directory has rows of its own, with other timings.
+    if (catalog_.run.writer != here_.writer) return false;
+    const int64_t step =
+        std::min(request_.seeker.step.value_or(-1), newest_resumable(catalog_.checkpoints));
+    return has_lost_rows(source_, file, *pieces.find(*differs), step);
+  }
+
+  void fetch_records(const std::map<std::string, Pieces>& records) const {
+    download(Catalog{.files = records}.paths());
+    for (const auto& [name, pieces] : records) {
+      if (name == kHistory) request_.inform("restoring " + name + " from the mirror");
+      if (join_pieces(inbox_, pieces, request_.target / name)) continue;
+      request_.warn("left out what is damaged of the mirror's " + name);
     }
   }
-}
 
-void unpack(const Catalog& catalog, const Files& media, const fs::path& inbox,
-            const fs::path& target) {
-  const auto move = [&](const std::string& from, const fs::path& to) {
-    fs::create_directories((target / to).parent_path());
-    fs::rename(inbox / from, target / to);
-  };
-  for (const auto& [step, checkpoint] : catalog.checkpoints) {
-    move(checkpoint.folder, "checkpoints/" + numbered("step", step));
+  void fetch_media(const std::function<bool(const std::string&)>& wanted) const {
+    Files media = listing_;
+    std::erase_if(media, [&](const auto& file) {
+      return !is_media(file.first) || catalog_.files.contains(file.first) || !wanted(file.first);
+    });
+    source_.destination.download(source_.folder, request_.target, media);
   }
-  if (catalog.best) {
-    fs::create_directory_symlink(numbered("step", *catalog.best), target / "checkpoints" / "best");
+
+  void download(const Files& files) const {
+    source_.destination.download(source_.folder, inbox_, files);
+    for (const auto& [path, size] : files) {
+      std::error_code gone;
+      if (fs::file_size(inbox_ / path, gone) != size) {
+        throw std::runtime_error(source_.folder + "/" + path + " did not arrive whole");
+      }
+    }
   }
-  for (const auto& [name, file] : catalog.files) move(file.path, name);
-  for (const auto& [path, size] : media) {
-    if (fs::exists(inbox / path)) move(path, path);
+
+  void move(const std::string& from, const fs::path& to) const {
+    fs::create_directories((request_.target / to).parent_path());
+    fs::rename(inbox_ / from, request_.target / to);
   }
-  mark_as_restored(target, catalog.run);
-}
+
+  // The plugin makes the link again at the start, so a file system without links loses little.
+  void link_best() const {
+    fs::create_directories(request_.target / "checkpoints");
+    std::error_code refused;
+    fs::create_directory_symlink(numbered("step", *catalog_.best),
+                                 request_.target / "checkpoints" / "best", refused);
+  }
+
+  static fs::path path_of(int64_t step) { return fs::path("checkpoints") / numbered("step", step); }
+
+  const RestoreRequest& request_;
+  const Identity& here_ = request_.seeker.run;
+  Source source_;
+  Catalog catalog_;
+  fs::path inbox_ = request_.scratch / "inbox";
+  Files listing_;
+  std::set<int64_t> rejected_;
+};
 
 }  // namespace
 
-std::optional<std::string> identify(const Identity& run, const Catalogs& catalogs) {
-  const Catalogs by_id =
-      only(catalogs, [&](const Catalog& each) { return each.run.run_id == run.run_id; });
-  if (by_id.contains(run.folder())) return newest({*by_id.find(run.folder())}, catalogs);
-  if (!by_id.empty()) return newest(by_id, catalogs);
-
-  // Containers give different runs the same path, so the settings must agree too.
-  const Catalogs here =
-      only(catalogs, [&](const Catalog& each) { return each.run.directory == run.directory; });
-  const Catalogs alike =
-      only(here, [&](const Catalog& each) { return changed_settings(each.run, run).empty(); });
-  if (!alike.empty()) return newest(alike, catalogs);
-  if (const Catalogs others = only(here, has_progress); !others.empty()) {
-    ask_user("the mirror holds a run from this directory, but with other settings", run, others);
-  }
-  return identify_elsewhere(run, catalogs);
-}
-
-std::optional<Found> find_run(Destination& destination, const Identity& run,
-                              const std::optional<std::string>& named, const fs::path& scratch,
-                              const Warn& warn) {
-  Catalogs catalogs;
-  for (auto& [folder, catalog] :
-       fetch_catalogs(destination, "", destination.list("", 2), scratch)) {
-    if (catalog) {
-      catalogs[folder] = std::move(*catalog);
-    } else {
-      warn("passing over " + folder + " in the mirror: it has no whole catalog");
-    }
-  }
-  if (named && !catalogs.contains(*named)) {
-    ask_user("--ckpt.mirror-run: the mirror has no '" + *named + "', and these " +
-                 std::to_string(catalogs.size()) + " runs",
-             run, catalogs);
-  }
-  const auto folder = named ? named : identify(run, catalogs);
-  if (!folder) return std::nullopt;
-  const Catalog& catalog = catalogs.at(*folder);
-  if (catalog.run.run_id == run.run_id && !has_progress(catalog)) return std::nullopt;
-  return Found{*folder, catalog};
-}
-
-std::optional<Found> find_continuation(Destination& destination, const Identity& run,
-                                       const fs::path& scratch) {
-  const std::string folder = run.folder();
-  const auto catalog =
-      fetch_catalogs(destination, folder, destination.list(folder, 1), scratch)[""];
-  if (!catalog || !catalog->has_overtaken(run, newest_step(find_checkpoints(run.directory)))) {
-    return std::nullopt;
-  }
-  return Found{folder, *catalog};
-}
-
-void fetch_run(Destination& destination, Found found, const fs::path& target,
-               const fs::path& scratch, const Warn& warn) {
-  auto& [folder, catalog] = found;
-  Files media = destination.list(folder, Destination::kAnyDepth);
-  const auto records = catalog.files;
-  const std::vector<std::string> lost = catalog.forget_missing(media);
-  if (!lost.empty() && catalog.checkpoints.empty()) {
-    throw std::runtime_error("every checkpoint in " + folder + " has lost files");
-  }
-  for (const std::string& name : lost) warn("passing over " + name + ", which has lost files");
-  for (const auto& [name, file] : records) {
-    if (!catalog.files.contains(name)) warn("the mirror has lost the run's " + name);
-  }
-
-  std::erase_if(media, [](const auto& file) { return !is_media(file.first); });
-  Files files = catalog.paths();
-  files.erase(catalog.file_name());
-  files.insert(media.begin(), media.end());
-  download(destination, folder, files, scratch / "inbox");
-  unpack(catalog, media, scratch / "inbox", target);
+std::set<int64_t> fetch_run(Destination& destination, Found found, const RestoreRequest& request) {
+  // An earlier attempt may have broken off.
+  fs::remove_all(request.scratch / "inbox");
+  fs::remove_all(request.target);
+  fs::create_directories(request.target);
+  return Fetcher(destination, std::move(found), request).fetch();
 }
 
 }  // namespace dshost::ckpt

@@ -1,33 +1,29 @@
-// Finds a run among those that share a mirror, and brings it back.
+// Brings back from the mirror what a run directory lacks.
 #pragma once
 
-#include "catalog.hpp"
+#include <set>
+
+#include "search.hpp"
 
 namespace dshost::ckpt {
 
-using Catalogs = std::map<std::string, Catalog>;  // by folder
 using Warn = std::function<void(const std::string&)>;
 
-// The folder that holds `run`, whose id is empty if it is lost, or nothing if it is a new run.
-// Throws a UsageError where only the user can tell.
-std::optional<std::string> identify(const Identity& run, const Catalogs& catalogs);
-
-struct Found {
-  std::string folder;
-  Catalog catalog;
+struct RestoreRequest {
+  Seeker seeker;
+  std::filesystem::path run_dir;
+  std::filesystem::path target;  // an empty folder, as dsh_restore has it
+  std::filesystem::path scratch;
+  bool resumes_from_best = false;
+  // What is wrong with the checkpoint in a folder, if anything.
+  std::function<std::optional<std::string>(const std::filesystem::path&)> find_fault;
+  Warn inform;
+  Warn warn;
 };
 
-// For a run with nothing to resume from: the folder `named`, or else the one that `identify` picks.
-std::optional<Found> find_run(Destination& destination, const Identity& run,
-                              const std::optional<std::string>& named,
-                              const std::filesystem::path& scratch, const Warn& warn);
-
-// For a run with checkpoints: its own folder, if it has gone further elsewhere.
-std::optional<Found> find_continuation(Destination& destination, const Identity& run,
-                                       const std::filesystem::path& scratch);
-
-// Fills `target` like a run directory.
-void fetch_run(Destination& destination, Found found, const std::filesystem::path& target,
-               const std::filesystem::path& scratch, const Warn& warn);
+// Fills the target with the whole run, if the directory is lost or the run went on in another; or
+// else with the checkpoint and records that mend the directory, if it needs any. Returns the steps
+// of the mirror's later checkpoints that the run must not use.
+std::set<int64_t> fetch_run(Destination& destination, Found found, const RestoreRequest& request);
 
 }  // namespace dshost::ckpt
