@@ -46,9 +46,11 @@ struct Job {
   // ("model", "strategy", ...). A resume compares it with the checkpoint's.
   nlohmann::json result_settings;
 
-  std::filesystem::path run_dir;  // absolute
+  // Both stay with their directories if those are moved, and are valid only in this process.
+  std::filesystem::path run_dir;
   // Where this command writes: run_dir, or run_dir/COMMAND when evaluating a training run.
   std::filesystem::path output_dir;
+  std::filesystem::path output_name;  // absolute, as it was at the start
 
   int32_t rank = 0;
   int32_t world_size = 1;

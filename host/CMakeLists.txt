@@ -11,10 +11,13 @@ add_library(dshost_host STATIC
   elf_note.cpp exported_model.cpp listing.cpp machine.cpp manifest.cpp registry.cpp
   # What will run
   choice.cpp nodes.cpp plan.cpp selection.cpp settings.cpp settings_json.cpp topology.cpp
+  monitors.cpp trained_settings.cpp
+  # Its directory
+  earlier_run.cpp run_lock.cpp
   # Loading it
   elf_needed.cpp library.cpp libtorch.cpp
   # Running it
-  bulletin.cpp commands.cpp discovery.cpp host_table.cpp launcher.cpp log.cpp
+  bulletin.cpp commands.cpp discovery.cpp held_folder.cpp host_table.cpp launcher.cpp log.cpp
   postmortem.cpp rank.cpp rendezvous.cpp restart.cpp run_directory.cpp signals.cpp supervisor.cpp
   effort.cpp stand_in.cpp watchdog.cpp)
 target_compile_definitions(dshost_host PRIVATE BOOST_DLL_USE_STD_FS)

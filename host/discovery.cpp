@@ -14,7 +14,7 @@ namespace {
 Placement checked(const dsh_placement& given) {
   Placement placement{.job_id = given.job_id == nullptr ? "" : given.job_id,
                       .cores = std::max(given.cores, 0),
-                      .restarted = given.restarted != 0};
+                      .restarts = given.restarted < 0 ? 1 : given.restarted};
   if (given.process_count == 0 || given.process_count == 1) return placement;
   placement.process_count = given.process_count;
   placement.process = given.process;
@@ -64,7 +64,7 @@ std::optional<Placement> ask(const Choice& choice, const HostContext& context, b
 
 Placement within_job(Placement placement, const Placement& job) {
   if (!job.job_id.empty()) placement.job_id = job.job_id;
-  placement.restarted |= job.restarted;
+  placement.restarts += job.restarts;
   return placement;
 }
 

@@ -5,6 +5,8 @@
 #include "core/store/durable_file.hpp"
 #include "core/store/run_files.hpp"
 #include "host/discovery.hpp"
+#include "host/earlier_run.hpp"
+#include "host/held_folder.hpp"
 #include "host/log.hpp"
 #include "host/nodes.hpp"
 #include "host/restart.hpp"
@@ -45,7 +47,7 @@ void write_summary(const Failure& failure, const RankEnd& leader, const RunDirec
                                {"step", leader.step},
                                {"epoch", leader.epoch},
                                {"samples", leader.samples},
-                               {"error", failure.report}};
+                               {"error", name_held_folders(failure.report)}};
   store::replace_file(directory.output() / kSummaryFile,
                       summary.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) + "\n");
 }
@@ -100,11 +102,21 @@ int launch(const std::string& program, const Request& request, const StopSignals
   if (has_stand_in) leave_stand_in();
   Plan plan = plan_with_placement(request);
   if (const auto agent = read_agent(std::getenv)) plan.agents = {*agent};
+  const EarlierRun earlier(request, plan);
+  Names warnings;
+  const std::optional<Request> resumed = earlier.resume(request, warnings);
+  if (resumed) {
+    Names agents = plan.agents;
+    plan = make_plan(*resumed, Machine::probe(), plan.topology.placement);
+    plan.agents = std::move(agents);
+    std::ranges::copy(warnings, std::back_inserter(plan.warnings));
+  }
   if (amend) amend(plan);
   for (const std::string& warning : plan.warnings) report(DSH_LOG_WARNING, warning);
   // The lock comes first: a second start of a running job should hear of that, not of its port.
   RunDirectory directory(plan);
-  plan.settings.set("run-dir", directory.path().string());
+  plan.settings.set("run-dir", directory.name().string());
+  earlier.leave_trace(directory.path());
   Rendezvous rendezvous;
   try {
     rendezvous = open_rendezvous(plan, directory.logs());
@@ -119,7 +131,9 @@ int launch(const std::string& program, const Request& request, const StopSignals
   });
   if (status == kExitUsage) directory.discard_if_unused();
   if (status == kExitSuspended && plan.topology.placement.process == 0) {
-    report(DSH_LOG_INFO, "stopped; to resume, run:\n  " + resume_command(program, request, plan));
+    plan.settings.set("run-dir", directory.name().string());  // it may have been moved
+    report(DSH_LOG_INFO, "stopped; to resume, run:\n  " +
+                             resume_command(program, resumed.value_or(request), plan));
   }
   return status;
 }

@@ -83,6 +83,9 @@ class Layers {
 
   Layers(std::vector<Layer> files, Layer flags, Layer site = {.source = Source::kSite});
 
+  // Above the other files.
+  void add_file(Layer file) { layers_.insert(layers_.end() - 1, std::move(file)); }
+
   size_t size() const { return layers_.size(); }
   size_t top() const { return size() - 1; }
   Layer& operator[](size_t level) { return layers_[level]; }

@@ -8,6 +8,8 @@
 #include <array>
 #include <vector>
 
+#include "host/held_folder.hpp"
+
 namespace dshost::host {
 namespace {
 
@@ -26,7 +28,8 @@ std::string_view severity(int32_t level) {
 }
 
 // One write, so that the lines of different ranks do not mix.
-void print(std::string text) {
+void print(std::string_view message) {
+  std::string text = name_held_folders(message);
   // A progress bar may be standing on the line.
   if (::isatty(STDERR_FILENO) != 0) text.insert(0, "\r\x1b[K");
   for (std::string_view rest = text; !rest.empty();) {
@@ -62,7 +65,7 @@ void Log::write(int32_t level, std::string_view source, std::string_view message
     text.append(rank_tag_).append(source).append(": ").append(severity(level));
     text.append(line).append("\n");
   }
-  print(std::move(text));
+  print(text);
 }
 
 void Log::record(int32_t level, std::string_view source, std::string_view message) const {
@@ -71,7 +74,7 @@ void Log::record(int32_t level, std::string_view source, std::string_view messag
                                spdlog::level::err};
   const auto known = static_cast<size_t>(std::clamp<int32_t>(level, DSH_LOG_DEBUG, DSH_LOG_ERROR));
   for (const std::string_view line : lines_of(message)) {
-    const std::string entry = std::string(source).append(": ").append(line);
+    const std::string entry = std::string(source).append(": ").append(name_held_folders(line));
     file_->log(kLevels[known], spdlog::string_view_t(entry));
   }
 }

@@ -128,6 +128,7 @@ Option read_option(const json& object, const Manifest& manifest, bool strict) {
                 .alters_result = fields.flag("alters-result", decides_weights),
                 .transient = fields.flag("transient"),
                 .secret = fields.flag("secret"),
+                .takes_share = manifest.kind == Kind::kCore && fields.flag("takes-share"),
                 .credentials = fields.text("credentials")};
   if (manifest.find_option(name) != nullptr) invalid(scoped("options", name), "appears twice");
   if ((option.min || option.max) && !option.is_numeric()) {
@@ -183,6 +184,22 @@ void read_model_keys(Fields& fields, Manifest& manifest, bool strict) {
     manifest.optimizers.push_back(std::move(name));
     optimizer.text("loss");
     if (strict) optimizer.refuse_other_keys();
+  }
+}
+
+void read_metric_keys(Fields& fields, Manifest& manifest) {
+  if (const json* metrics = fields.find("metrics")) {
+    for (const Assignment& each : assignments(*metrics, "metrics")) {
+      if (!contains({"min", "max"}, each.text)) {
+        invalid(scoped("metrics", each.key), "must be min or max");
+      }
+      manifest.metrics[each.key] = each.text;
+    }
+  }
+  manifest.monitors = fields.flag("monitors");
+  if (manifest.monitors &&
+      (manifest.find_option("monitor") == nullptr || manifest.find_option("mode") == nullptr)) {
+    invalid("monitors", "needs the options 'monitor' and 'mode'");
   }
 }
 
@@ -255,6 +272,7 @@ Manifest parse_manifest(const ManifestNote& note) {
     }
   }
   if (const json* aliases = fields.find("aliases")) read_aliases(*aliases, manifest);
+  read_metric_keys(fields, manifest);
   if (manifest.kind == Kind::kModel) read_model_keys(fields, manifest, strict);
   if (manifest.kind == Kind::kStrategy && fields.find("ranks") != nullptr) {
     manifest.one_rank = fields.one_of("ranks", std::array<std::string_view, 1>{"one"}) == 0;

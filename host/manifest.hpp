@@ -40,11 +40,13 @@ struct Manifest {
   std::vector<Option> options;
   std::vector<Assignment> defaults;
   Names optimizers;
+  std::map<std::string, std::string> metrics;  // "min" or "max", by name without the split
   std::string data;
   std::string default_if_env;
   std::string differs_from_single;  // why a strategy does so on several ranks, if it does
   bool one_rank = false;
   bool cluster = false;
+  bool monitors = false;  // its options `monitor` and `mode` follow the run's
 
   // The prefix of its options: "model", "optim", "sched" or its name. The core's is empty.
   std::string scope() const;

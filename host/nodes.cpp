@@ -8,6 +8,8 @@
 namespace dshost::host {
 namespace {
 
+constexpr const char* kRestartCount = "TORCHELASTIC_RESTART_COUNT";
+
 struct Address {
   std::string host;
   int port = 0;
@@ -101,8 +103,9 @@ Placement from_torch(const Variables& variables, const std::optional<Address>& a
   Placement placement{.process_count = count,
                       .process = variables.number("RANK", 0, count - 1),
                       .job_id = run_id == "none" ? "" : run_id,
-                      .restarted = variables.has("TORCHELASTIC_RESTART_COUNT") &&
-                                   variables.text("TORCHELASTIC_RESTART_COUNT") != "0"};
+                      .restarts = variables.has(kRestartCount)
+                                      ? variables.number(kRestartCount, 0, kMostProcesses)
+                                      : 0};
   if (count == 1) return placement;
   if (variables.has("LOCAL_RANK")) {
     placement.local_count = variables.number("LOCAL_WORLD_SIZE", 1, count);

@@ -98,6 +98,13 @@ Number checked(const Option& option, std::string_view text, std::optional<Number
   return *number;
 }
 
+// As in Lightning, 1 is a count and 1.0 is the whole, which is no limit at all.
+std::optional<Value> read_share(std::string_view text) {
+  const auto share = read_whole<int64_t>(text) ? std::nullopt : read_whole<double>(text);
+  if (!share || *share <= 0 || *share > 1) return std::nullopt;
+  return *share == 1 ? Value() : Value(*share);
+}
+
 }  // namespace
 
 Value parse_value(const Option& option, std::string_view text, const fs::path& folder) {
@@ -106,6 +113,7 @@ Value parse_value(const Option& option, std::string_view text, const fs::path& f
   }
   switch (option.type) {
     case OptionType::kInt:
+      if (const auto share = read_share(text); share && option.takes_share) return *share;
       return checked(option, text, read_integer(text), "a whole number that fits in 64 bits");
     case OptionType::kFloat:
       return checked(option, text, read_whole<double>(text), "a finite number");

@@ -43,7 +43,8 @@ struct Option {
   bool alters_result = false;
   bool transient = false;
   bool secret = false;
-  std::string credentials;  // how to pass the ones that an address may not hold
+  bool takes_share = false;  // an int that may also be a part of the whole, such as 0.25
+  std::string credentials;   // how to pass the ones that an address may not hold
 
   bool is_numeric() const {
     return type == OptionType::kInt || type == OptionType::kFloat || type == OptionType::kDuration;

@@ -7,6 +7,7 @@
 #include "host/config/site_record.hpp"
 #include "host/error.hpp"
 #include "host/run_directory.hpp"
+#include "host/trained_settings.hpp"
 
 namespace dshost::host {
 namespace {
@@ -94,6 +95,8 @@ Plan plan_with_site(const Request& request, const Layer& site, const Machine& ma
   layers[Layers::kSiteDefaults] = site;
   for (auto& [key, place] : layers[Layers::kSiteDefaults].places) place += kSiteMark;
   Selection selection(layers, registry, machine);
+  const std::string command = request.line.command.empty() ? "fit" : request.line.command;
+  if (command != "fit") adopt_trained_settings(layers, selection, registry);
   // The scheduler may yet report several processes, which would bring ddp in.
   if (!placement && selection.find(Kind::kStrategy) == nullptr &&
       std::ranges::any_of(selection.all(), offers_discovery)) {
@@ -116,7 +119,7 @@ Plan plan_with_site(const Request& request, const Layer& site, const Machine& ma
         "requeue it");
   }
   settings.job_json();  // refuses text that JSON cannot hold
-  return {.command = request.line.command.empty() ? "fit" : request.line.command,
+  return {.command = command,
           .core = registry.core(),
           .plugins = selection.all(),
           .settings = std::move(settings),

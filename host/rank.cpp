@@ -42,6 +42,7 @@ Job describe_job(const RankSetup& setup) {
       .result_settings = json::parse(plan.settings.result_json()),
       .run_dir = setup.directory.path(),
       .output_dir = setup.directory.output(),
+      .output_name = setup.directory.output_name(),
       .rank = rank,
       .world_size = plan.topology.world_size(),
       .local_rank = plan.topology.local_rank(setup.index),
@@ -49,7 +50,7 @@ Job describe_job(const RankSetup& setup) {
       .rendezvous = hand_over(setup.rendezvous, plan, rank),
       .status = &setup.page.status,
       .stop_signal = &setup.stop_signal,
-      .is_restart = plan.topology.placement.restarted};
+      .is_restart = plan.topology.placement.restarts > 0};
 }
 
 [[noreturn]] void load_and_run(const RankSetup& setup) {

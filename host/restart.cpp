@@ -40,7 +40,7 @@ bool has_begun(const Plan& plan, const RunDirectory& directory) {
   // Any agent will do, since a node that has just joined may hold rank 0.
   if (std::ranges::any_of(plan.agents, began)) return true;
   const Placement& placement = plan.topology.placement;
-  if (!placement.restarted || placement.job_id.empty()) return false;
+  if (placement.restarts == 0 || placement.job_id.empty()) return false;
   // Where there is no run, `auto` differs only in looking for one that was lost with its directory.
   return began(placement.job_id) ||
          (plan.settings.text("resume") == "never" && !exists(directory.path() / kRunIdFile) &&

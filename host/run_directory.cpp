@@ -1,10 +1,7 @@
 #include "host/run_directory.hpp"
 
-#include <fcntl.h>
-#include <sys/file.h>
 #include <xxhash.h>
 
-#include <climits>
 #include <ctime>
 #include <iomanip>
 #include <sstream>
@@ -14,6 +11,7 @@
 #include "host/config/site.hpp"
 #include "host/config/site_record.hpp"
 #include "host/error.hpp"
+#include "host/held_folder.hpp"
 #include "host/log.hpp"
 
 namespace dshost::host {
@@ -21,7 +19,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kLockFile = ".lock";
 constexpr const char* kLogFolder = "logs";
 
 std::string run_id(const Plan& plan) {
@@ -45,38 +42,6 @@ std::string run_id(const Plan& plan) {
                    "; choose another with --run-dir");
 }
 
-std::string this_process() {
-  std::array<char, HOST_NAME_MAX + 1> name{};
-  ::gethostname(name.data(), name.size() - 1);
-  return "pid " + std::to_string(::getpid()) + " on " + name.data() + "\n";
-}
-
-std::string holder_of(const Descriptor& lock) {
-  std::array<char, 128> text{};
-  if (::pread(lock.get(), text.data(), text.size() - 1, 0) <= 0) return "another dshost";
-  const std::string line = text.data();
-  return line.substr(0, line.find('\n'));
-}
-
-// Not an error, since a job's script may hold several runs.
-void warn_of_runs_left_behind(const fs::path& fresh) {
-  const auto job_of = [](const fs::path& directory) {
-    const std::string id = directory.filename();
-    return id.substr(0, id.rfind('-'));
-  };
-  std::error_code unreadable;
-  for (const fs::path& other : fs::directory_iterator(fresh.parent_path(), unreadable)) {
-    if (job_of(other) != job_of(fresh) || !fs::exists(other / kCheckpointsFolder, unreadable) ||
-        fs::exists(other / kModelFile, unreadable)) {
-      continue;
-    }
-    report(DSH_LOG_WARNING,
-           "this requeued job begins a new run, since its unfinished one in " + other.string() +
-               " has other settings. If a config file was edited meanwhile, go on with that run " +
-               "by --config " + shell_quote((other / "config.json").string()) + " alone");
-  }
-}
-
 // A manifest cannot prove that a callback leaves the result alone, so the user hears of each.
 void adopt_site_defaults(const Plan& plan, const fs::path& run_directory) {
   keep_site_record(plan.site_record, run_directory);
@@ -94,6 +59,14 @@ void adopt_site_defaults(const Plan& plan, const fs::path& run_directory) {
 
 }  // namespace
 
+bool holds_a_run(const fs::path& directory) {
+  std::error_code unreadable;
+  // A copy made with `*` has lost the hidden file.
+  return std::ranges::any_of(
+      std::array{kRunIdFile, kCheckpointsFolder, kModelFile},
+      [&](const char* name) { return fs::exists(directory / name, unreadable); });
+}
+
 fs::path intended_run_directory(const Plan& plan) {
   if (is_set(plan.settings["run-dir"])) return plan.settings.text("run-dir");
   const Placement& placement = plan.topology.placement;
@@ -105,63 +78,75 @@ fs::path intended_run_directory(const Plan& plan) {
   return fs::current_path() / "runs" / plan.model().name / run_id(plan);
 }
 
-RunDirectory::RunDirectory(const Plan& plan) : path_(intended_run_directory(plan)) {
+RunDirectory::RunDirectory(const Plan& plan) : name_(intended_run_directory(plan)) {
   const Placement& placement = plan.topology.placement;
   try {
     if (placement.process == 0 && !is_set(plan.settings["run-dir"])) {
       create_default(/*must_be_new=*/placement.job_id.empty());
-      if (is_fresh_default_ && placement.restarted && plan.command == "fit") {
-        warn_of_runs_left_behind(path_);
-      }
     }
-    // A copy made with `*` has lost the hidden file.
-    const bool holds_a_run = fs::exists(path_ / kRunIdFile) ||
-                             fs::exists(path_ / kCheckpointsFolder) ||
-                             fs::exists(path_ / kModelFile);
-    const bool evaluates_a_run = plan.command != "fit" && holds_a_run;
-    output_ = evaluates_a_run ? path_ / plan.command : path_;
-    fs::create_directories(output_);
-    if (::access(output_.c_str(), W_OK) != 0) refuse_unwritable(output_, errno_text());
-    if (placement.process == 0) lock();
+    fs::create_directories(name_);
+    output_ = path_ = hold_folder(name_);
+    output_name_ = name_;
+    if (plan.command != "fit" && holds_a_run(path_)) {
+      fs::create_directory(path_ / plan.command);
+      output_ = hold_folder(path_ / plan.command);
+      output_name_ /= plan.command;
+    }
+    if (::access(output_.c_str(), W_OK) != 0) refuse_unwritable(output_name_, errno_text());
+    if (placement.process == 0) lock_.emplace(output_);
     if (placement.process == 0 && plan.command == "fit") adopt_site_defaults(plan, path_);
     // Other processes may get here first, or not share process 0's file system.
     fs::create_directory(logs());
-  } catch (const fs::filesystem_error& error) {
-    refuse_unwritable(path_, error.code().message());
+  } catch (const std::system_error& error) {
+    refuse_unwritable(name_, error.code().message());
   }
 }
 
 void RunDirectory::create_default(bool must_be_new) {
-  const fs::path parent = path_.parent_path();
+  const fs::path parent = name_.parent_path();
   for (fs::path folder = parent; !fs::exists(folder); folder = folder.parent_path()) {
     created_parents_.push_back(folder);
   }
   fs::create_directories(parent);
-  const std::string id = path_.filename();
-  is_fresh_default_ = fs::create_directory(path_);
+  const std::string id = name_.filename();
+  is_fresh_default_ = fs::create_directory(name_);
   for (int attempt = 2; must_be_new && !is_fresh_default_; ++attempt) {
-    path_ = parent / (id + "-" + std::to_string(attempt));
-    is_fresh_default_ = fs::create_directory(path_);
+    name_ = parent / (id + "-" + std::to_string(attempt));
+    is_fresh_default_ = fs::create_directory(name_);
   }
 }
 
-void RunDirectory::lock() {
-  lock_ = Descriptor(::open((output_ / kLockFile).c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
-  if (!lock_) refuse_unwritable(output_, errno_text());
-  if (::flock(lock_.get(), LOCK_EX | LOCK_NB) != 0) {
-    if (errno == EWOULDBLOCK) {
-      throw UsageError("the run directory " + output_.string() + " is in use by " +
-                       holder_of(lock_) + "; wait for that run, or choose another --run-dir");
-    }
-    // Some cluster file systems are mounted without locks.
-    report(DSH_LOG_WARNING, "cannot lock " + output_.string() + " (" + errno_text() +
-                                "), so make sure that no other run uses it");
+void RunDirectory::watch() {
+  const auto now = std::chrono::steady_clock::now();
+  if (!lock_ || now - watched_at_ < RunLock::kRenewal) return;
+  watched_at_ = now;
+  const bool was_missing = std::exchange(lock_is_missing_, !lock_->renew());
+  std::error_code unreadable;
+  if (!lock_is_missing_) {
+    follow_move();
+  } else if (!fs::exists(logs(), unreadable)) {
+    throw std::runtime_error("the run directory " + output_name_.string() +
+                             " has been deleted, so this run ends");
+  } else if (was_missing) {
+    // Only the lock's file went. Taken at the first look, it would get in the way of an `rm -r`.
+    lock_.emplace(output_);
+    lock_is_missing_ = false;
   }
-  const std::string holder = this_process();
-  if (::pwrite(lock_.get(), holder.data(), holder.size(), 0) < 0 ||
-      ::ftruncate(lock_.get(), static_cast<off_t>(holder.size())) != 0) {
-    refuse_unwritable(output_, errno_text());
-  }
+}
+
+void RunDirectory::follow_move() {
+  std::error_code fault;
+  if (fs::equivalent(name_, path_, fault)) return;
+  const fs::path present = fs::canonical(path_, fault);
+  if (fault || present == name_) return;
+  report(DSH_LOG_WARNING, "the run directory " + name_.string() + " has been moved to " +
+                              present.string() + "; the run goes on there, and resumes only " +
+                              "with that --run-dir");
+  name_ = present;
+}
+
+void RunDirectory::close_lock() {
+  if (lock_) lock_->leave_to_parent();
 }
 
 fs::path RunDirectory::logs() const { return output_ / kLogFolder; }
@@ -174,11 +159,13 @@ void RunDirectory::discard_if_unused() {
   if (!is_fresh_default_) return;
   std::error_code ignored;
   for (const auto& entry : fs::directory_iterator(path_, ignored)) {
-    if (!contains({kLockFile, kLogFolder, kSiteRecordFile}, entry.path().filename().string()))
+    if (!contains({kLockFile, kLogFolder, kSiteRecordFile, kCommandFile},
+                  entry.path().filename().string()))
       return;
   }
-  lock_.close();  // NFS cannot remove a folder with an open file in it
-  fs::remove_all(path_, ignored);
+  const fs::path present = fs::canonical(path_, ignored);
+  lock_.reset();  // NFS cannot remove a folder with an open file in it
+  fs::remove_all(present, ignored);
   for (const fs::path& folder : created_parents_) fs::remove(folder, ignored);  // only if empty
 }
 

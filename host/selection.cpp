@@ -170,7 +170,7 @@ void Selection::add_defaults(Layers& layers, const Registry& registry) {
     add_to_list(choose_from(layers, Layers::kModelDefaults, registry, data, Kind::kData));
   }
   Names names = layers[Layers::kSiteDefaults].plugins;
-  names.insert(names.end(), {"progress", "logger"});
+  names.insert(names.end(), {"ckpt", "progress", "logger"});
   for (const PluginRef& file : registry.files()) {
     const char* variable = std::getenv(file->manifest.default_if_env.c_str());
     if (variable != nullptr && *variable != '\0') names.push_back(file->manifest.name);
@@ -194,9 +194,11 @@ void Selection::choose_accelerator(const Layers& layers, const Registry& registr
   if (given == "auto" && model_.file->exported) given = model_.file->exported->device;
   if (given == "auto") {
     const bool has_gpu = !is_excluded("cuda", 0) && machine.count_gpus() > 0;
-    given = has_gpu && registry.find("cuda") ? "cuda" : "cpu";
-    if (has_gpu && given == "cpu") {
-      warnings_.emplace_back("there is a GPU but no cuda plugin, so this run uses the CPU");
+    given = has_gpu ? "cuda" : "cpu";
+    if (has_gpu && !registry.find(given)) {
+      throw UsageError(
+          "there is a GPU but no cuda plugin; install a dshost that was built with one, or pass "
+          "--accelerator cpu");
     }
   }
   accelerator_ = needed(choose_from(layers, level, registry, given, Kind::kAccelerator));

@@ -2,6 +2,7 @@
 
 #include "host/command_line.hpp"
 #include "host/error.hpp"
+#include "host/monitors.hpp"
 
 namespace dshost::host {
 namespace {
@@ -85,6 +86,10 @@ Settings::Settings(Layers layers, const Selection& selection, const Registry& re
       throw UsageError("--" + name + " is required" +
                        (setting.option.help.empty() ? "" : ": " + setting.option.help));
     }
+  }
+  for (const auto& [scope, metric, mode] : choose_monitors(layers, selection.all())) {
+    if (metric) set(scoped(scope, "monitor"), *metric);
+    set(scoped(scope, "mode"), mode);
   }
   // It is a word or a path, so its type is string.
   if (const auto resume = layers.find("", "resume");

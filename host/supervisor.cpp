@@ -73,6 +73,7 @@ class Supervisor {
       const Clock::time_point last_look = std::exchange(looked_at, Clock::now());
       for (Child& child : running_) watch(child, looked_at - last_look);
       std::erase_if(running_, [](const Child& child) { return child.has_ended; });
+      directory_.watch();
       note_beginning();
       if (on_work && is_past_set_up()) std::exchange(on_work, nullptr)();
       acknowledge_stop();

@@ -22,10 +22,10 @@ struct Placement {
   std::string job_id;
   int cores = 0;  // that are this process's alone; 0 if unknown
   int gpus = 0;   // likewise, though it may see its neighbours' too
-  bool restarted = false;
+  int restarts = 0;
   bool is_task = false;          // a scheduler started it, though perhaps no other
   bool one_rank = false;         // even if it is alone on its node, unless it has several `gpus`
-  bool store_is_served = false;  // by torchrun's agent, so process 0 does not listen
+  bool store_is_served = false;  // torchrun holds the port, so process 0 takes a free one
 
   bool is_single_node() const { return local_count == process_count; }
 };

@@ -9,7 +9,7 @@
 # plugin-dir: [/opt/site/dshost-plugins]
 
 # Callbacks that every run loads. A user drops one with --no-plugin NAME.
-# plugin: [ckpt]
+# plugin: [tensorboard]
 
 # Default callbacks to leave out. A user brings one back with --plugin NAME.
 # no-plugin: [progress]

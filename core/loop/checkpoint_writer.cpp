@@ -1,16 +1,13 @@
 #include "core/loop/checkpoint_writer.hpp"
 
-#include <algorithm>
-
 #include "core/job.hpp"
 #include "core/loop/plugin_state.hpp"
 #include "core/store/durable_file.hpp"
+#include "core/store/layout.hpp"
 #include "core/store/run_files.hpp"
 
 namespace dshost {
 namespace {
-
-int64_t step_of(const store::Checkpoint& checkpoint) { return checkpoint.info().step; }
 
 std::string receipt_key(int64_t serial, int32_t rank) {
   return "receipt/" + std::to_string(serial) + "/" + std::to_string(rank);
@@ -83,7 +80,8 @@ void CheckpointWriter::wait() {
   const ActivityScope scope(context_->status, Activity::kSaving);
   write_.get();
   if (!context_->leads()) return;
-  const std::filesystem::path path = store_.path_of(writing_.step);
+  if (index_) index_->add(writing_.step, writing_.reasons);
+  const std::filesystem::path path = public_path_of(writing_.step);
   const dsh_checkpoint checkpoint = describe_checkpoint(writing_, path);
   context_->host.debug("saved " + path.string());
   context_->events.emit({.type = DSH_EVENT_COMMITTED, .checkpoint = &checkpoint});
@@ -93,36 +91,30 @@ void CheckpointWriter::finish_quietly() noexcept {
   if (write_.valid()) write_.wait();
 }
 
-std::vector<store::Checkpoint> CheckpointWriter::own_checkpoints() const {
-  if (!context_->leads()) throw std::logic_error("only rank 0 manages checkpoints");
-  return store_.list(run_id_);
+std::filesystem::path CheckpointWriter::public_path_of(int64_t step) const {
+  return weakly_canonical(store_.path_of(step));
 }
 
-void CheckpointWriter::list(void (*visit)(void*, const dsh_checkpoint*), void* visitor) const {
-  for (const store::Checkpoint& checkpoint : own_checkpoints()) {
-    const dsh_checkpoint described = describe_checkpoint(checkpoint.info(), checkpoint.path());
+store::CheckpointIndex& CheckpointWriter::index() {
+  if (!context_->leads()) throw std::logic_error("only rank 0 manages checkpoints");
+  return index_ ? *index_ : index_.emplace(store_, run_id_);
+}
+
+void CheckpointWriter::list(void (*visit)(void*, const dsh_checkpoint*), void* visitor) {
+  const std::string folder = public_path_of(0).remove_filename();
+  std::string path;
+  // From a copy, since a visitor may remove what it is shown.
+  const auto& all = index().checkpoints();
+  for (const auto& [step, reasons] :
+       std::vector<std::pair<int64_t, uint32_t>>(all.begin(), all.end())) {
+    path.assign(folder).append(store::step_name(step));
+    const dsh_checkpoint described{DSH_CHECKPOINT_SIZE, reasons, step, path.c_str()};
     visit(visitor, &described);
   }
 }
 
-void CheckpointWriter::remove(int64_t step) const {
-  const std::vector<store::Checkpoint> all = own_checkpoints();
-  const auto found = std::ranges::find(all, step, step_of);
-  const std::string name = "the checkpoint of step " + std::to_string(step);
-  if (found == all.end()) throw std::invalid_argument(name + " is not one that this run made");
-  if (found->can_resume() &&
-      std::none_of(found + 1, all.end(), std::mem_fn(&store::Checkpoint::can_resume))) {
-    throw std::invalid_argument(name + " is the newest that can resume the run, and must stay");
-  }
-  store_.remove(step);
-}
+void CheckpointWriter::remove(int64_t step) { index().remove(step); }
 
-void CheckpointWriter::link(const char* name, int64_t step) const {
-  const std::vector<store::Checkpoint> all = own_checkpoints();
-  if (std::ranges::find(all, step, step_of) == all.end()) {
-    throw std::invalid_argument("this run has no checkpoint of step " + std::to_string(step));
-  }
-  store_.link(name, step);
-}
+void CheckpointWriter::link(const char* name, int64_t step) { index().link(name, step); }
 
 }  // namespace dshost

@@ -7,7 +7,7 @@
 #include <string>
 
 #include "core/loop/context.hpp"
-#include "core/store/checkpoint_store.hpp"
+#include "core/store/checkpoint_index.hpp"
 
 namespace dshost {
 
@@ -15,8 +15,13 @@ class CheckpointWriter {
  public:
   explicit CheckpointWriter(Context& context);
 
-  void set_run_id(std::string run_id) { run_id_ = std::move(run_id); }
+  void set_run_id(std::string run_id) {
+    run_id_ = std::move(run_id);
+    index_.reset();
+  }
   [[nodiscard]] const store::CheckpointStore& store() const { return store_; }
+  // As plugins get it, who may pass it to other processes.
+  [[nodiscard]] std::filesystem::path public_path_of(int64_t step) const;
 
   // Every rank calls it, with no write under way. `check` runs first, in the background, and
   // throws to keep the checkpoint from being published.
@@ -34,13 +39,14 @@ class CheckpointWriter {
 
   void write(const store::CheckpointInfo& info, store::Snapshot snapshot, int64_t serial) const;
 
-  [[nodiscard]] std::vector<store::Checkpoint> own_checkpoints() const;
-  void list(void (*visit)(void*, const dsh_checkpoint*), void* visitor) const;
-  void remove(int64_t step) const;
-  void link(const char* name, int64_t step) const;
+  store::CheckpointIndex& index();
+  void list(void (*visit)(void*, const dsh_checkpoint*), void* visitor);
+  void remove(int64_t step);
+  void link(const char* name, int64_t step);
 
   Context* context_;
   store::CheckpointStore store_;
+  std::optional<store::CheckpointIndex> index_;  // once a plugin has asked
   CheckpointsService service_;
   std::string run_id_;
   int64_t serial_ = 0;

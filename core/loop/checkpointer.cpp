@@ -15,6 +15,8 @@ namespace {
 constexpr const char* kMetersKey = ".metrics";
 constexpr const char* kRequestsKey = ".requests";
 
+constexpr uint32_t kOfThisInvocation = DSH_REQUEST_SUSPEND | Requests::kCheckData;
+
 std::string generator_key(int32_t rank, size_t index) {
   return rank_key(rank, ".generator." + std::to_string(index));
 }
@@ -28,11 +30,12 @@ void seed_for_training(const Context& context) {
 }
 
 Checkpointer::Checkpointer(Context& context, Network& network, std::vector<Optimizer>& optimizers,
-                           CheckpointWriter& writer, nlohmann::json conditions)
+                           CheckpointWriter& writer, DataFiles& files, nlohmann::json conditions)
     : context_(&context),
       network_(&network),
       optimizers_(&optimizers),
       writer_(&writer),
+      files_(&files),
       conditions_(std::move(conditions)) {}
 
 void Checkpointer::save(uint32_t reasons) {
@@ -40,6 +43,7 @@ void Checkpointer::save(uint32_t reasons) {
   writer_->wait();
   // A step can be saved twice, and no rank may stage it again while rank 0 still commits it.
   context_->ranks().barrier();
+  files_->check();
   context_->note_inexactness();
 
   LoopState& state = context_->state;
@@ -50,7 +54,7 @@ void Checkpointer::save(uint32_t reasons) {
                              .metrics = state.last_metrics,
                              .settings = nlohmann::json::parse(
                                  context_->host.table().settings_json(&context_->host.table()))};
-  const std::filesystem::path path = writer_->store().path_of(state.step);
+  const std::filesystem::path path = writer_->public_path_of(state.step);
   store::Snapshot snapshot;
   save_plugin_state(*context_, *network_, describe_checkpoint(info, path), snapshot);
 
@@ -65,9 +69,8 @@ void Checkpointer::save(uint32_t reasons) {
   }
   std::erase_if(snapshot.sections, [](const auto& section) { return section.second.empty(); });
   // The plugins that want a final save ask again when they start.
-  state.requests = context_->requests.agreed() &
-                   ~(DSH_REQUEST_SUSPEND | DSH_REQUEST_SAVE_FINAL | Requests::kWholeFinal);
-  info.loop = {{"state", state}, {"conditions", conditions_}};
+  state.requests = context_->requests.agreed() & ~(kOfThisInvocation | Requests::kFinal);
+  info.loop = {{"state", state}, {"conditions", conditions_}, {"data", files_->record()}};
 
   writer_->start(std::move(info), std::move(snapshot), [copies = std::move(copies)] {
     for (const auto& [weight, copy] : copies) refuse_non_finite(*weight, copy);
@@ -118,7 +121,7 @@ void Checkpointer::save_rank_state(std::vector<store::Piece>& pieces) const {
   }
   pieces.push_back(
       piece_of(rank_key(rank, kMetersKey), tensor_of(context_->training_meters.to_bytes())));
-  const int64_t proposed = context_->requests.proposed() & ~uint32_t{DSH_REQUEST_SUSPEND};
+  const int64_t proposed = context_->requests.proposed() & ~kOfThisInvocation;
   pieces.push_back(piece_of(rank_key(rank, kRequestsKey), scalar_of(proposed)));
 }
 

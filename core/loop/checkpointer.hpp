@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/loop/checkpoint_writer.hpp"
+#include "core/loop/data_files.hpp"
 #include "core/loop/optimizer.hpp"
 
 namespace dshost {
@@ -13,7 +14,7 @@ class Checkpointer {
  public:
   // `conditions` are those of describe_conditions.
   Checkpointer(Context& context, Network& network, std::vector<Optimizer>& optimizers,
-               CheckpointWriter& writer, nlohmann::json conditions);
+               CheckpointWriter& writer, DataFiles& files, nlohmann::json conditions);
 
   // Collective. Training pauses for the previous write, if it is not done, and for one copy.
   void save(uint32_t reasons);
@@ -37,6 +38,7 @@ class Checkpointer {
   Network* network_;
   std::vector<Optimizer>* optimizers_;
   CheckpointWriter* writer_;
+  DataFiles* files_;
   nlohmann::json conditions_;
 };
 

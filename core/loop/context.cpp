@@ -22,8 +22,10 @@ Context::Context(const Job& job)
       settings(job.settings),
       plugins(job),
       events(status),
-      run_(*this, host, make_run_table()) {
+      run_(*this, host, make_run_table()),
+      directory_{DSH_DIRECTORY_SIZE, job.output_dir.c_str(), job.run_dir.c_str()} {
   offer(DSH_RUN, &run());
+  offer(DSH_DIRECTORY, &directory_);
   if (const auto seconds = settings.find<double>("max-time")) {
     constexpr double kCentury = 3.2e9;
     deadline_ns_ = monotonic_ns() + std::llround(std::min(*seconds, kCentury) * 1e9);
@@ -38,7 +40,7 @@ dsh_run Context::make_run_table() const {
           .local_rank = job.local_rank,
           .local_size = job.local_size,
           .seed = static_cast<uint64_t>(settings.get<int64_t>("seed")),
-          .directory = job.output_dir.c_str(),
+          .directory = job.output_name.c_str(),
           .progress = &progress,
           .request = [](const dsh_run* run, uint32_t bits,
                         int32_t from) { RunService::owner(run).request(bits, from); },

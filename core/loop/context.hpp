@@ -1,6 +1,7 @@
 // What every part of the loop shares in one rank, and the dsh_run service that shows it to plugins.
 #pragma once
 
+#include <dshost/directory.h>
 #include <dshost/run.h>
 
 #include <atomic>
@@ -87,6 +88,7 @@ class Context {
   void sum_over_ranks(double* values, uint64_t count) const;
 
   RunService run_;
+  dsh_directory directory_;
   c10::Device device_{c10::kCPU};
   std::string kernels_;
   std::optional<int64_t> deadline_ns_;

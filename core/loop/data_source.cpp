@@ -2,7 +2,9 @@
 
 #include <ATen/ops/empty.h>
 
+#include <cmath>
 #include <dshost/sdk/tensor.hpp>
+#include <nlohmann/json.hpp>
 
 #include "core/loop/digest.hpp"
 #include "core/loop/generators.hpp"
@@ -10,6 +12,8 @@
 
 namespace dshost {
 namespace {
+
+using nlohmann::json;
 
 const Instance& data_owner(const Plugins& plugins) {
   const Instance* plugin = plugins.find_kind("data");
@@ -41,6 +45,17 @@ struct BatchFiller {
   }
 };
 
+void add_to_sums(const at::Tensor& tensor, DataDescription& description) {
+  const at::Tensor values = snapshot_of(tensor.to(at::kDouble));
+  uint64_t position = 0;
+  for (const double value : std::span(values.const_data_ptr<double>(), values.numel())) {
+    const double weight = (dsh_mix(0, position++) & 1U) != 0 ? 1 : -1;
+    if (!std::isfinite(value)) continue;
+    description.sum += weight * value;
+    description.magnitude += std::abs(value);
+  }
+}
+
 SamplerSettings sampler_settings(const Context& context, int32_t split, bool has_lengths) {
   const Settings& settings = context.settings;
   SamplerSettings chosen{.rank = context.run().rank,
@@ -65,7 +80,9 @@ SamplerSettings sampler_settings(const Context& context, int32_t split, bool has
 
 DataSource::DataSource(Context& context)
     : context_(&context),
-      data_(require_interface<dsh_data>(data_owner(context.plugins), DSH_DATA)) {
+      data_(require_interface<dsh_data>(data_owner(context.plugins), DSH_DATA)),
+      files_(context),
+      step_ranks_(context.run().world_size) {
   context.events.enter(Activity::kOpeningData);
   if (data_->prepare == nullptr) return;
   if (context.run().local_rank == 0) data_.call(&dsh_data::prepare);
@@ -75,7 +92,8 @@ DataSource::DataSource(Context& context)
 int64_t DataSource::open(int32_t split) {
   context_->events.enter(Activity::kOpeningData);
   dsh_split& info = splits_[split] = {.size = DSH_SPLIT_SIZE};
-  data_.call(&dsh_data::open, split, &info);
+  file_descriptions_[split] =
+      files_.collect(split, instance(), [&] { data_.call(&dsh_data::open, split, &info); });
   if (info.samples < DSH_STREAM) {
     throw std::runtime_error(
         c10::str("'", instance().name, "' reports ", info.samples, " samples"));
@@ -97,11 +115,13 @@ int64_t DataSource::open(int32_t split) {
   return info.samples;
 }
 
-std::string DataSource::fingerprint(int32_t split) {
+DataDescription DataSource::describe(int32_t split) {
   constexpr int64_t kSamples = 32;
   const int64_t samples = splits_.at(split).samples;
   std::vector<int64_t> keys(samples == DSH_STREAM ? kSamples : std::min(samples, kSamples));
-  Digest digest;
+  DataDescription description{.samples = samples, .files = file_descriptions_.at(split)};
+  Digest all;
+  Digest integers;
   instance().on_its_behalf([&] {
     if (int64_t cursor = 0; samples == DSH_STREAM) {
       keys.resize(scan(split, cursor, keys));
@@ -111,10 +131,28 @@ std::string DataSource::fingerprint(int32_t split) {
     for (const int64_t key : keys) {
       Batch batch{.keys = {key}};
       load(split, 0, batch);
-      for (const at::Tensor& tensor : batch.tensors) digest.add(shared_bytes_of(tensor).view);
+      for (const at::Tensor& tensor : batch.tensors) {
+        const store::Bytes bytes = shared_bytes_of(tensor);
+        all.add(bytes.view);
+        if (tensor.is_floating_point()) {
+          add_to_sums(tensor, description);
+        } else {
+          integers.add(bytes.view);
+        }
+      }
     }
   });
-  return digest.text();
+  description.sample_hash = all.text();
+  description.integer_hash = integers.text();
+
+  const std::vector<std::string> outlines = context_->ranks().gather(description.outline().dump());
+  for (size_t rank = 1; rank < outlines.size(); ++rank) {
+    if (outlines_agree(json::parse(outlines.front()), json::parse(outlines[rank]))) continue;
+    throw UsageError(c10::str("the samples of the ", data_name(split),
+                              " differ between rank 0 and ", "rank ", rank,
+                              "; every rank must read the same data"));
+  }
+  return description;
 }
 
 std::unique_ptr<Sampler> DataSource::make_sampler(int32_t split) {
@@ -126,7 +164,8 @@ std::unique_ptr<Sampler> DataSource::make_sampler(int32_t split) {
   source.scan = [this, split](int64_t& cursor, std::span<int64_t> keys) {
     return scan(split, cursor, keys);
   };
-  const SamplerSettings settings = sampler_settings(*context_, split, !source.lengths.empty());
+  SamplerSettings settings = sampler_settings(*context_, split, !source.lengths.empty());
+  if (split == DSH_SPLIT_TRAIN) settings.step_ranks = step_ranks_;
   return dshost::make_sampler(settings, std::move(source));
 }
 

@@ -10,7 +10,8 @@
 #include <string>
 #include <vector>
 
-#include "core/loop/context.hpp"
+#include "core/loop/data_description.hpp"
+#include "core/loop/data_files.hpp"
 #include "core/sampler/sampler.hpp"
 
 namespace dshost {
@@ -29,13 +30,15 @@ class DataSource {
 
   [[nodiscard]] const Instance& instance() const { return data_.instance(); }
 
-  // Returns the split's number of samples, or DSH_STREAM.
+  // Collective. Returns the split's number of samples, or DSH_STREAM.
   int64_t open(int32_t split);
 
-  // A hash of a few samples from all over the split, or from the start of a stream. It tells other
-  // data from the same, but would miss a change to a few samples.
-  [[nodiscard]] std::string fingerprint(int32_t split);
+  // Collective. Refuses ranks that read different data.
+  [[nodiscard]] DataDescription describe(int32_t split);
+  [[nodiscard]] DataFiles& files() { return files_; }
 
+  // A training step takes as many samples as this many ranks would take.
+  void size_steps_for(int32_t ranks) { step_ranks_ = ranks; }
   [[nodiscard]] std::unique_ptr<Sampler> make_sampler(int32_t split);
 
   // On any thread. The tensors are on the CPU, and pinned if they are bound for a device.
@@ -46,7 +49,10 @@ class DataSource {
 
   Context* context_;
   Interface<dsh_data> data_;
+  DataFiles files_;
   std::map<int32_t, dsh_split> splits_;
+  std::map<int32_t, std::string> file_descriptions_;
+  int32_t step_ranks_;
   std::mutex one_at_a_time_;
 };
 

@@ -1,7 +1,6 @@
 #include "core/job.hpp"
 #include "core/loop/commands.hpp"
 #include "core/loop/conclusion.hpp"
-#include "core/loop/continuity.hpp"
 #include "core/loop/evaluator.hpp"
 #include "core/loop/media.hpp"
 #include "core/loop/plugin_state.hpp"
@@ -16,12 +15,15 @@ namespace {
 namespace fs = std::filesystem;
 using nlohmann::json;
 
-json describe(const store::Checkpoint& checkpoint) {
+struct Weights {
+  json place;  // the path, step and epoch
+  // Held until all ranks have read it, so that a live run does not delete it meanwhile.
+  std::optional<store::Checkpoint> checkpoint;
+};
+
+Weights describe(const store::Checkpoint& checkpoint) {
   const store::CheckpointInfo& info = checkpoint.info();
-  return {{"path", checkpoint.path()},
-          {"step", info.step},
-          {"epoch", info.epoch},
-          {"settings", info.loop.at("conditions").at("result")}};
+  return {{{"path", checkpoint.path()}, {"step", info.step}, {"epoch", info.epoch}}, checkpoint};
 }
 
 // One of the last step has the final weights, unless a resume then dropped what had published them.
@@ -34,7 +36,7 @@ bool has_the_result(const store::Checkpoint& checkpoint, const json& summary) {
 
 // Where the weights to evaluate are, and what is known of them. The path is empty for those of
 // --init-from, and with --resume never for untrained ones.
-json find_weights(const Context& context, const RunDirectory& directory) {
+Weights find_weights(const Context& context, const RunDirectory& directory) {
   if (directory.resumes_by_name()) return describe(directory.find_checkpoint().value());
 
   // The run's own --init-from comes along with its config.json, and is not what is asked for.
@@ -43,17 +45,16 @@ json find_weights(const Context& context, const RunDirectory& directory) {
   const bool in_a_run = context.job.output_dir != run_dir;
   if (context.settings.get<std::string>("resume") == "never" ||
       (!initial.is_null() && (!in_a_run || initial != directory.recorded_setting("init-from")))) {
-    return {{"path", ""}};
+    return {.place = {{"path", ""}}};
   }
 
   // A checkpoint is preferred to the final weights' file, since it has the model's own state too.
   const auto checkpoint = directory.newest_checkpoint();
   const auto finished = directory.finished_summary();
   if (finished && (!checkpoint || !has_the_result(*checkpoint, *finished))) {
-    return {{"path", run_dir / kModelFile},
-            {"step", finished->at("step")},
-            {"epoch", finished->at("epoch")},
-            {"settings", finished->at("conditions").at("result")}};
+    return {.place = {{"path", fs::canonical(run_dir) / kModelFile},
+                      {"step", finished->at("step")},
+                      {"epoch", finished->at("epoch")}}};
   }
   if (checkpoint) return describe(*checkpoint);
   throw UsageError(
@@ -68,12 +69,6 @@ void load(Context& context, const Network& network, const json& found) {
     return;
   }
   context.events.enter(Activity::kRestoring);
-  const std::string changes =
-      list_changes(found.at("settings"), context.job.result_settings, "model");
-  if (!changes.empty()) {
-    context.warn_once("these weights were trained with other settings; --config with the run's " +
-                      std::string("config.json brings them all:") + changes);
-  }
   context.host.info("weights from " + path.string());
   context.state.step = found.at("step");
   context.state.epoch = found.at("epoch");
@@ -96,9 +91,9 @@ int evaluate(Context& context, Network& network) {
   const int32_t split = context.run().command;
   context.plugins.media().connect(context);
   const RunDirectory directory(context);
-  const std::string verdict = context.leads() ? find_weights(context, directory).dump() : "";
-  const json weights = json::parse(context.ranks().gather(verdict).front());
-  if (Evaluator::batch_limit(context.settings, split) == 0) {
+  Weights weights = context.leads() ? find_weights(context, directory) : Weights{};
+  weights.place = json::parse(context.ranks().gather(weights.place.dump()).front());
+  if (Evaluator::batch_limit(context.settings, split).is_zero()) {
     throw UsageError(
         "--limit-val-batches 0 leaves nothing to validate; pass --limit-val-batches none");
   }
@@ -109,8 +104,11 @@ int evaluate(Context& context, Network& network) {
   if (samples == 0) {
     throw UsageError("'" + data.instance().name + "' has no " + split_name(split) + " samples");
   }
+  data.files().go_on_from({});
   network.build();
-  load(context, network, weights);
+  load(context, network, weights.place);
+  context.ranks().barrier();
+  weights.checkpoint.reset();
   Evaluator evaluator(context, network, data, split);
   Predictions predictions(context, samples == DSH_STREAM);
 
@@ -120,6 +118,7 @@ int evaluate(Context& context, Network& network) {
   const double seconds = static_cast<double>(monotonic_ns() - start_ns) / 1e9;
 
   context.events.enter(Activity::kFinishing);
+  data.files().check();
   context.state.samples = evaluator.samples_seen();
   const json summary{{"weights_hash", hash_weights(network)},
                      {"samples_per_second", static_cast<double>(context.state.samples) / seconds}};

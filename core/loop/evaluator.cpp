@@ -3,7 +3,6 @@
 #include <c10/core/GradMode.h>
 
 #include "core/loop/generators.hpp"
-#include "core/loop/limits.hpp"
 
 namespace dshost {
 namespace {
@@ -18,7 +17,9 @@ Evaluator::Evaluator(Context& context, Network& network, DataSource& data, int32
       network_(&network),
       model_(context, network),
       loader_(context, data, split, network.needs_fillers()),
-      limit_(tighter(batch_limit(context.settings, split), loader_.steps_left(0, 0))) {}
+      limit_(loader_.steps_left(0, 0)) {
+  limit_ = tighter(batch_limit(context.settings, split).of(limit_), limit_);
+}
 
 bool Evaluator::evaluate(uint32_t row_flags, Predictions* predictions) {
   const std::optional<Row> row = run(limit_, 0, predictions);

@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "core/loop/limits.hpp"
 #include "core/loop/loader.hpp"
 #include "core/loop/model_call.hpp"
 #include "core/loop/predictions.hpp"
@@ -13,8 +14,8 @@ class Evaluator {
  public:
   Evaluator(Context& context, Network& network, DataSource& data, int32_t split);
 
-  static std::optional<int64_t> batch_limit(const Settings& settings, int32_t split) {
-    return settings.find<int64_t>("limit-" + split_name(split) + "-batches");
+  static BatchLimit batch_limit(const Settings& settings, int32_t split) {
+    return {settings, "limit-" + split_name(split) + "-batches"};
   }
 
   // Collective. Records the metrics, unless the run must suspend first: then it returns false.

@@ -18,7 +18,7 @@ int fit(Context& context, Network& network, CheckpointWriter& writer) {
   context.plugins.media().connect(context);
   // An earlier run here stays as it is until this one is sure to start.
   const RunDirectory directory(context);
-  const Restored restored = restore_from_replicas(context, directory);
+  Restored restored = restore_from_replicas(context, directory);
   if (context.leads()) writer.store().recover();
   const bool claims_early =
       context.leads() && directory.is_unused() && !directory.resumes_by_name();
@@ -28,18 +28,31 @@ int fit(Context& context, Network& network, CheckpointWriter& writer) {
   const int64_t samples = data.open(DSH_SPLIT_TRAIN);
   if (samples == 0)
     throw std::runtime_error("'" + data.instance().name + "' has no training samples");
-  const bool validates =
-      context.settings.find<int64_t>("limit-val-batches") != 0 && data.open(DSH_SPLIT_VAL) != 0;
+  const bool validates = !Evaluator::batch_limit(context.settings, DSH_SPLIT_VAL).is_zero() &&
+                         data.open(DSH_SPLIT_VAL) != 0;
+
+  std::map<int32_t, DataDescription> splits{{DSH_SPLIT_TRAIN, data.describe(DSH_SPLIT_TRAIN)}};
+  if (validates) splits[DSH_SPLIT_VAL] = data.describe(DSH_SPLIT_VAL);
 
   context.events.enter(Activity::kRestoring);
-  json conditions = describe_conditions(context, samples, data.fingerprint(DSH_SPLIT_TRAIN));
+  json conditions = describe_conditions(context, splits);
   auto [already_finished, checkpoint] = agree_on_start(context, directory, restored, conditions);
+  restored.checkpoint.reset();
   if (already_finished) return kExitFinished;
-  if (checkpoint) carry_origin(checkpoint->info().loop.at("conditions"), conditions);
+  if (checkpoint) {
+    const json& record = checkpoint->info().loop;
+    carry_over(record.at("conditions"), conditions);
+    refuse_changes(context, data.files().go_on_from(record.value("data", json())),
+                   checkpoint->path());
+  } else {
+    data.files().go_on_from({});
+  }
+  data.size_steps_for(step_ranks(conditions));
 
   network.build();
   Trainer trainer(context, network);
-  Checkpointer checkpointer(context, network, trainer.optimizers(), writer, conditions);
+  Checkpointer checkpointer(context, network, trainer.optimizers(), writer, data.files(),
+                            conditions);
   Loader loader(context, data, DSH_SPLIT_TRAIN, network.needs_fillers());
   std::optional<Evaluator> validation;
   if (validates) validation.emplace(context, network, data, DSH_SPLIT_VAL);
@@ -51,7 +64,8 @@ int fit(Context& context, Network& network, CheckpointWriter& writer) {
     load_initial_weights(context, network);
   }
   FitLoop loop({context, network, trainer, loader, validation ? &*validation : nullptr,
-                checkpointer, writer});
+                checkpointer, writer, data.files(),
+                checkpoint && length_may_differ(context, *checkpoint, conditions)});
   context.ranks().barrier();  // claiming may move what other ranks are reading
   if (context.leads() && !claims_early) {
     writer.set_run_id(directory.claim_for_training(checkpoint ? &*checkpoint : nullptr));
@@ -68,9 +82,13 @@ int fit(Context& context, Network& network, CheckpointWriter& writer) {
       {.type = DSH_EVENT_RUN_START, .flags = checkpoint ? uint32_t{DSH_FLAG_RESUMED} : 0});
   if (checkpoint) checkpointer.restore_generators(*checkpoint);
 
-  const bool finished = loop.run(checkpoint.has_value()) == Outcome::kFinished;
+  const bool resumed = checkpoint.has_value();
+  checkpoint.reset();  // or retention would leave it to its reader
+
+  const bool finished = loop.run(resumed) == Outcome::kFinished;
 
   context.events.enter(Activity::kFinishing);
+  data.files().check();
   context.note_inexactness();
   network.publish();
   if (finished) export_weights(context, network, context.job.run_dir / kModelFile);

@@ -8,7 +8,8 @@ FitLoop::FitLoop(const Parts& parts)
       state_(context_.state),
       limits_(context_.settings),
       stop_at_step_(context_.settings.find<int64_t>("stop-at-step")),
-      epoch_limit_(context_.settings.find<int64_t>("limit-train-batches")),
+      epoch_limit_(
+          BatchLimit(context_.settings, "limit-train-batches").of(parts.loader.steps_left(0, 0))),
       validate_every_(context_.settings.find<int64_t>("val-every")),
       validate_every_epochs_(context_.settings.get<int64_t>("val-every-epochs")),
       log_every_(context_.settings.get<int64_t>("log-every")) {
@@ -59,6 +60,7 @@ void FitLoop::train_step() {
   context_.requests.agree(std::exchange(state_.held_requests, 0));
   events.emit({.type = DSH_EVENT_STEP_END, .flags = updated ? 0 : uint32_t{DSH_FLAG_SKIPPED}});
   parts_.writer.poll();
+  parts_.files.watch();
   if (!parts_.trainer.is_settled() && is_anything_due()) updated = settle_step(earlier_requests);
   throughput_.count_step(step.samples, monotonic_ns());
 
@@ -85,6 +87,7 @@ bool FitLoop::settle_step(uint32_t earlier_requests) {
 
 // What is due is part of the state, so a boundary that a stop cuts short is settled after resuming.
 Outcome FitLoop::settle_boundary() {
+  if (context_.requests.take(Requests::kCheckData) != 0) parts_.files.check();
   bool settled = validate_if_due();
   if (settled) {
     end_epoch_if_due();
@@ -193,7 +196,7 @@ void FitLoop::plan() {
   context_.progress.steps_per_epoch = per_epoch.value_or(0);
   context_.progress.planned_steps = steps.value_or(0);
   for (Optimizer& optimizer : parts_.trainer.optimizers()) {
-    optimizer.plan(steps.value_or(0), epochs.value_or(0));
+    optimizer.plan(steps.value_or(0), epochs.value_or(0), parts_.length_may_differ);
   }
 }
 

@@ -23,6 +23,8 @@ class FitLoop {
     Evaluator* validation;  // null if there is none
     Checkpointer& checkpointer;
     CheckpointWriter& writer;
+    DataFiles& files;
+    bool length_may_differ;  // from the one planned in the checkpoint that the run resumes from
   };
 
   // Plans the run from where its state stands.

@@ -13,7 +13,7 @@ using Row = std::map<std::string, double>;
 
 struct ScheduleState {
   int64_t updates = 0;
-  int64_t total = 0;  // as first planned
+  int64_t total = 0;
 };
 
 struct LoopState {

@@ -8,8 +8,6 @@
 #include <dshost/sdk/tensor.hpp>
 #include <tuple>
 
-#include "core/loop/limits.hpp"
-
 namespace dshost {
 
 Optimizer::Optimizer(Context& context, const Network& network, size_t index)
@@ -53,24 +51,21 @@ Optimizer::Optimizer(Context& context, const Network& network, size_t index)
   attach(own_dials_);
 }
 
-void Optimizer::plan(int64_t steps, int64_t epochs) {
+void Optimizer::plan(int64_t steps, int64_t epochs, bool length_may_differ) {
   const int64_t length = by_epoch_ ? epochs : steps;
   schedule_state_ = &context_->state.schedules[schedule_scope_];
   int64_t& total = schedule_state_->total;
-  if (total == 0) total = length;
-  // Skipped steps shorten a run that is limited by epochs, whether or not it is resumed.
-  const int64_t without_skips =
-      by_epoch_ ? length
-                : *tighter(steps + context_->state.skipped_steps, Limits(context_->settings).steps);
-  const auto differs = [&](int64_t other) { return std::abs(other - total) > total / 100; };
   if (const auto given = context_->settings.find<int64_t>(schedule_scope_ + ".total")) {
     total = *given;
-  } else if (length > 0 && differs(length) && differs(without_skips) &&
-             rate_at(length - 1, total) != rate_at(length - 1, length)) {
-    context_->warn_once(c10::str(
-        "the schedule keeps its first length, ", total, ", though the run's is now ", length,
-        ", so the last rate will be ", rate_at(length - 1, total), "; to stretch it, pass --",
-        schedule_scope_, ".total ", length, " --allow-changes"));
+  } else if (total == 0) {
+    total = length;
+  } else if (length_may_differ && length > 0 && length != total) {
+    if (context_->leads() && rate_at(length - 1, total) != rate_at(length - 1, length)) {
+      context_->host.info(c10::str("the schedule is ", length > total ? "stretched" : "shortened",
+                                   " from ", total, " to ", length,
+                                   by_epoch_ ? " epochs" : " steps", ", the run's new length"));
+    }
+    total = length;
   }
 }
 

@@ -28,8 +28,9 @@ class Optimizer {
 
   [[nodiscard]] const Objectives::Optimizer& identity() const { return *identity_; }
 
-  // Fixes the schedule's length, unless a checkpoint has. Zero stands for unknown.
-  void plan(int64_t steps, int64_t epochs);
+  // Fixes the schedule's length. Zero stands for unknown. Skipped steps shorten a run too, so a
+  // checkpoint's length stands unless the settings that led to it have changed.
+  void plan(int64_t steps, int64_t epochs, bool length_may_differ);
 
   // Its dials are each slice's rate and update number, on the device. It sets them before each
   // update, unless it has been given dials to use: whoever gave them then has it set their values.

@@ -7,6 +7,7 @@
 
 #include "core/loop/tensors.hpp"
 #include "core/store/durable_file.hpp"
+#include "core/store/run_files.hpp"
 
 namespace dshost {
 namespace {
@@ -93,8 +94,8 @@ void Predictions::add_encoded(const std::string& encoded) {
 void Predictions::write(const std::filesystem::path& directory) const {
   if (samples_.empty()) return;
   const Sample& first = samples_.begin()->second;
-  if (!first.tensors.empty()) write_tensors(directory / "predictions.safetensors");
-  if (!first.texts.empty()) write_texts(directory / "predictions.jsonl");
+  if (!first.tensors.empty()) write_tensors(directory / kPredictedTensorsFile);
+  if (!first.texts.empty()) write_texts(directory / kPredictedTextsFile);
 }
 
 void Predictions::write_tensors(const std::filesystem::path& path) const {

@@ -20,7 +20,9 @@ class Requests {
   static constexpr uint32_t kWholeFinal = 1U << 8U;
   // A rank has media for rank 0. The media's router takes it at the end of each step.
   static constexpr uint32_t kMedia = 1U << 9U;
-  static constexpr int kBits = 10;
+  // A rank has seen a sign that the data's files have changed.
+  static constexpr uint32_t kCheckData = 1U << 10U;
+  static constexpr int kBits = 11;
   // These wait for the end of the run. All others act at a boundary.
   static constexpr uint32_t kFinal = DSH_REQUEST_SAVE_FINAL | kWholeFinal;
 

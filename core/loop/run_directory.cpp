@@ -1,6 +1,7 @@
 #include "core/loop/run_directory.hpp"
 
 #include <array>
+#include <dshost/sdk/checkpoint_link.hpp>
 #include <fstream>
 #include <random>
 #include <sstream>
@@ -17,7 +18,6 @@ namespace {
 namespace fs = std::filesystem;
 using nlohmann::json;
 
-constexpr const char* kConfigFile = "config.json";
 constexpr const char* kHistoryFile = "metrics.jsonl";
 // Only these and the views are ever moved: the directory may hold the user's own files.
 constexpr std::array kRunFiles{kSummaryFile, kCheckpointsFolder, kModelFile, kHistoryFile,
@@ -57,13 +57,27 @@ fs::path unused_path(const fs::path& folder, const std::string& stem) {
   }
 }
 
+store::Checkpoint open_verified(const fs::path& path) {
+  if (!fs::is_directory(follow_checkpoint_link(path))) {
+    throw UsageError("--resume: there is no checkpoint at " + path.string() +
+                     (fs::exists(path) ? "; for a file of weights, use --init-from" : ""));
+  }
+  store::Checkpoint checkpoint(path);
+  checkpoint.verify();
+  return checkpoint;
+}
+
+json read_summary(const fs::path& folder) {
+  return json::parse(read_text(folder / kSummaryFile), nullptr, /*allow_exceptions=*/false);
+}
+
 }  // namespace
 
 RunDirectory::RunDirectory(const Context& context)
     : context_(&context), path_(context.job.run_dir), store_(path_ / kCheckpointsFolder) {}
 
 std::optional<json> RunDirectory::finished_summary() const {
-  json summary = json::parse(read_text(path_ / kSummaryFile), nullptr, /*allow_exceptions=*/false);
+  json summary = read_summary(path_);
   if (!summary.contains("conditions") || summary["status"] != "finished") return std::nullopt;
   return summary;
 }
@@ -78,13 +92,7 @@ std::optional<store::Checkpoint> RunDirectory::find_checkpoint() const {
   fs::path path =
       resume == "best" || resume == "last" ? path_ / kCheckpointsFolder / resume : fs::path(resume);
   if (fs::exists(path / kCheckpointsFolder)) path /= fs::path(kCheckpointsFolder) / "last";
-  if (!fs::is_directory(path)) {
-    throw UsageError("--resume: there is no checkpoint at " + path.string() +
-                     (fs::exists(path) ? "; for a file of weights, use --init-from" : ""));
-  }
-  store::Checkpoint checkpoint(path);
-  checkpoint.verify();
-  return checkpoint;
+  return store::read_beside_live_run(path, [&] { return open_verified(path); });
 }
 
 std::optional<store::Checkpoint> RunDirectory::newest_checkpoint() const {
@@ -142,16 +150,29 @@ std::string RunDirectory::claim_for_training(const store::Checkpoint* checkpoint
 }
 
 void RunDirectory::claim_for_evaluation() const {
-  // Only an earlier evaluation's files may be replaced.
   const fs::path& folder = context_->job.output_dir;
+  std::vector<const char*> names = with_views({kConfigFile, kSummaryFile, kHistoryFile}, folder);
+  if (context_->run().command == DSH_PREDICT) {
+    names.insert(names.begin(), {kPredictedTensorsFile, kPredictedTextsFile});
+  }
+  std::erase_if(names, [&](const char* name) { return !fs::exists(folder / name); });
+
+  // Only an earlier evaluation's files may be moved.
   const fs::path mark = folder / ".evaluation";
-  for (const char* name : with_views({kConfigFile, kSummaryFile, kHistoryFile}, folder)) {
-    if (fs::exists(mark) || !fs::exists(folder / name)) continue;
-    throw UsageError((folder / name).string() + " would be lost; use another --run-dir");
+  if (!names.empty() && !fs::exists(mark)) {
+    throw UsageError((folder / names.front()).string() + " would be lost; use another --run-dir");
   }
   store::replace_file(mark, "");
-  for (const char* name : {"predictions.safetensors", "predictions.jsonl"}) {
-    if (context_->run().command == DSH_PREDICT) fs::remove(folder / name);
+  const json summary = read_summary(folder);
+  const bool has_results = (summary.contains("status") && summary["status"] == "finished") ||
+                           std::ranges::any_of(names, [](std::string_view name) {
+                             return name == kPredictedTensorsFile || name == kPredictedTextsFile;
+                           });
+  if (has_results) {
+    const fs::path target = unused_path(folder / "set-aside", "results");
+    fs::create_directory(target);
+    for (const char* name : names) fs::rename(folder / name, target / name);
+    context_->host.info("moved the earlier results to " + target.string());
   }
   begin();
 }

@@ -49,7 +49,7 @@ Start look_for_start(const Context& context, const RunDirectory& directory,
     if (!finished) return start;
     throw UsageError("the run in " + place +
                      " finished without a checkpoint, so it cannot go on; " + "use its " +
-                     kModelFile + " with --init-from, and --plugin ckpt next time");
+                     kModelFile + " with --init-from");
   }
   const std::string path = start.checkpoint->path();
   if (!start.checkpoint->can_resume()) {
@@ -83,6 +83,20 @@ Start agree_on_start(const Context& context, const RunDirectory& directory,
   }
   if (!context.leads() && !verdict.empty()) start.checkpoint.emplace(verdict);
   return start;
+}
+
+bool length_may_differ(const Context& context, const store::Checkpoint& checkpoint,
+                       const json& conditions) {
+  const store::CheckpointInfo& info = checkpoint.info();
+  const auto differs = [&](const char* name) {
+    return info.settings.value(name, json()) != context.job.settings.at(name);
+  };
+  json result = conditions.at("result");
+  for (const auto& [name, value] : conditions.at("result").items()) {
+    if (name.ends_with(" samples)")) result.erase(name);  // a hash, which may differ by rounding
+  }
+  return differs("max-steps") || differs("max-epochs") ||
+         !list_changes(info.loop.at("conditions").at("result"), result).empty();
 }
 
 void adapt_restored_state(Context& context, const json& conditions_before, const json& conditions) {

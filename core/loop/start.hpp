@@ -21,6 +21,10 @@ bool is_complete(const Context& context, const nlohmann::json& summary);
 Start agree_on_start(const Context& context, const RunDirectory& directory,
                      const Restored& restored, const nlohmann::json& conditions);
 
+// Whether a setting that has a say in the number of steps differs from the checkpoint's.
+bool length_may_differ(const Context& context, const store::Checkpoint& checkpoint,
+                       const nlohmann::json& conditions);
+
 // Fits a state just restored to this invocation's settings.
 void adapt_restored_state(Context& context, const nlohmann::json& conditions_before,
                           const nlohmann::json& conditions);

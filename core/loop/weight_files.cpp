@@ -1,5 +1,6 @@
 #include "core/loop/weight_files.hpp"
 
+#include <array>
 #include <cmath>
 #include <dshost/sdk/tensor.hpp>
 #include <set>
@@ -61,6 +62,17 @@ class NameBridge {
   std::string theirs_;
 };
 
+// Buffers that PyTorch or `transformers` saves, or once did, and that nothing learns.
+bool is_bookkeeping(const std::string& name, const store::TensorInfo& info) {
+  const bool is_causal_mask = name.ends_with(".bias") && info.shape.size() == 4 &&
+                              info.shape[0] == 1 && info.shape[1] == 1 &&
+                              info.shape[2] == info.shape[3] && info.shape[2] > 1;
+  return is_causal_mask ||
+         std::ranges::any_of(
+             std::array{".masked_bias", ".position_ids", ".inv_freq", ".num_batches_tracked"},
+             [&](const char* ending) { return name.ends_with(ending); });
+}
+
 template <class Names>
 std::string listing(const char* heading, const Names& names) {
   constexpr size_t kMostShown = 12;
@@ -82,7 +94,9 @@ void load_weights(const Context& context, const Network& network, const store::T
   std::vector<std::string> missing;
   std::vector<std::string> misshapen;
   std::set<std::string> extra;
-  for (const auto& [name, info] : source.tensors()) extra.insert(name);
+  for (const auto& [name, info] : source.tensors()) {
+    if (!is_bookkeeping(name, info)) extra.insert(name);
+  }
 
   std::map<size_t, std::string> fitting;
   for (size_t index = 0; index < network.weights().size(); ++index) {
@@ -100,14 +114,14 @@ void load_weights(const Context& context, const Network& network, const store::T
     }
   }
 
-  const std::string faults = listing("missing", missing) + listing("misshapen", misshapen);
-  const std::string report = faults + listing("extra, and ignored", extra);
+  const std::string faults =
+      listing("missing", missing) + listing("misshapen", misshapen) + listing("extra", extra);
   if (!faults.empty() && (!partial || fitting.empty())) {
     throw UsageError(
-        origin + " does not fit this model:" + report +
+        origin + " does not fit this model:" + faults +
         "\nCheck the --model.* options; --init-from with --init-partial takes what fits.");
   }
-  if (!report.empty()) context.warn_once(origin + " differs from this model:" + report);
+  if (!faults.empty()) context.warn_once(origin + " differs from this model:" + faults);
   context.host.debug("reading " + origin + bridge.description());
 
   for (const auto& [index, name] : fitting) {

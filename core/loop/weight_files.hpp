@@ -9,8 +9,8 @@
 
 namespace dshost {
 
-// `origin` names the source in messages. Weights that it lacks, or has in another shape, are an
-// error unless `partial`; those that only it has earn a warning.
+// `origin` names the source in messages. Weights that only one side has, or that differ in shape,
+// are an error unless `partial`.
 void load_weights(const Context& context, const Network& network, const store::TensorSet& source,
                   const std::string& origin, bool partial);
 

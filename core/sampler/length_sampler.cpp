@@ -58,7 +58,7 @@ class LengthSampler final : public Sampler {
     const int64_t batches = prepare(epoch);
     if (cursor >= batches) return {.next_cursor = cursor, .ends_epoch = true};
 
-    const int64_t end = std::min(batches, cursor + batches_per_step());
+    const int64_t end = std::min(batches, cursor + settings_.batches_per_step());
     const Permutation shuffle(batches, key_for(settings_.seed, Draw::kBatches, epoch));
     const auto batch_at = [&](int64_t index) {
       return batch(settings_.shuffle ? shuffle(index) : index);
@@ -78,7 +78,7 @@ class LengthSampler final : public Sampler {
 
   std::optional<int64_t> steps_left(int64_t epoch, int64_t cursor) override {
     const int64_t left = std::max<int64_t>(0, prepare(epoch) - cursor);
-    return (left + batches_per_step() - 1) / batches_per_step();
+    return (left + settings_.batches_per_step() - 1) / settings_.batches_per_step();
   }
 
  private:
@@ -90,10 +90,6 @@ class LengthSampler final : public Sampler {
     if (length < 0) throw std::runtime_error(fact + ": a length cannot be negative");
     throw UsageError(fact + ", over the budget of --data.frames " +
                      std::to_string(*settings_.frames) + ": raise it, or shorten the sample");
-  }
-
-  [[nodiscard]] int64_t batches_per_step() const {
-    return settings_.world_size * settings_.accumulate;
   }
 
   [[nodiscard]] bool fits(int64_t count, int32_t longest) const {

@@ -28,8 +28,7 @@ struct Range {
 };
 
 int64_t samples_per_step(const SamplerSettings& settings) {
-  return settings.global_batch_size.value_or(settings.batch_size * settings.accumulate *
-                                             settings.world_size);
+  return settings.global_batch_size.value_or(settings.batch_size * settings.batches_per_step());
 }
 
 // The fewest samples that make a step.

@@ -30,12 +30,18 @@ struct SamplerSettings {
   bool shuffle = false;
   int64_t batch_size = 1;
   int64_t accumulate = 1;
+  // A step takes `accumulate` batches for each of this many ranks, by default `world_size`.
+  std::optional<int64_t> step_ranks;
   std::optional<int64_t> global_batch_size;
   std::optional<int64_t> subset;
   bool drop_last = false;
   std::optional<int64_t> frames;
   int64_t grid = 1;
   bool rising = false;
+
+  [[nodiscard]] int64_t batches_per_step() const {
+    return accumulate * step_ranks.value_or(world_size);
+  }
 };
 
 struct SampleSource {

@@ -2,17 +2,20 @@
 
 #include <dshost/run.h>
 
+#include <dshost/sdk/checkpoint_link.hpp>
 #include <dshost/sdk/safetensors.hpp>
 
 #include "core/store/layout.hpp"
 #include "core/store/manifest.hpp"
+#include "core/store/reader_lock.hpp"
 
 namespace dshost::store {
 
 namespace fs = std::filesystem;
 
 Checkpoint::Checkpoint(const fs::path& directory)
-    : path_(fs::weakly_canonical(fs::absolute(directory))) {
+    : path_(fs::weakly_canonical(follow_checkpoint_link(fs::absolute(directory)))),
+      lock_(std::make_shared<const ReaderLock>(path_)) {
   const MappedFile file(path_ / kManifestName);
   try {
     manifest_ = std::make_shared<const Manifest>(parse_manifest(file.text()));
@@ -61,7 +64,7 @@ TensorSet Checkpoint::section(const std::string& name) const {
   for (const FileReceipt& file : files()) {
     if (section_of(file.name) == name) paths.push_back(path_ / file.name);
   }
-  return TensorSet(paths);
+  return TensorSet(paths, lock_);
 }
 
 }  // namespace dshost::store

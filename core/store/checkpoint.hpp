@@ -28,6 +28,7 @@ struct CheckpointInfo {
 };
 
 struct Manifest;
+class ReaderLock;
 
 // A checkpoint that a later release wrote. It is not damaged, so nothing may pass over it.
 class NewerFormatError : public std::runtime_error {
@@ -35,6 +36,7 @@ class NewerFormatError : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// No retention deletes it while this object, a copy, or one of its sections lives.
 class Checkpoint {
  public:
   // Reads and checks the manifest alone. Throws, naming the file and the fault.
@@ -55,6 +57,7 @@ class Checkpoint {
 
  private:
   std::filesystem::path path_;
+  std::shared_ptr<const ReaderLock> lock_;
   std::shared_ptr<const Manifest> manifest_;
 };
 

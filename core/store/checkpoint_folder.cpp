@@ -1,5 +1,6 @@
 #include "core/store/checkpoint_folder.hpp"
 
+#include <dshost/sdk/checkpoint_link.hpp>
 #include <system_error>
 
 #include "core/store/durable_file.hpp"
@@ -18,7 +19,11 @@ void discard(const fs::path& path) {
   const fs::path trash = hidden(kTrashPrefix, path);
   fs::remove_all(trash);
   move_path(path, trash);
-  sync_path(path.parent_path());
+  empty_trash(trash);
+}
+
+void empty_trash(const fs::path& trash) {
+  sync_path(trash.parent_path());
   // NFS keeps a file that someone has open. That must not end the run: recover() tries again.
   std::error_code ignored;
   fs::remove_all(trash, ignored);
@@ -38,26 +43,30 @@ fs::path set_aside(const fs::path& path) {
 }
 
 void point_link(const fs::path& link, const std::string& target) {
-  std::error_code cause;
-  if (fs::read_symlink(link, cause) == target) return;
+  if (read_checkpoint_link(link) == target) return;
   // Tools such as scp copy a run with its links turned into folders.
   if (fs::is_directory(fs::symlink_status(link))) set_aside(link);
 
   const fs::path staged = hidden(kStagingPrefix, link);
   fs::remove(staged);
-  fs::create_directory_symlink(target, staged, cause);
-  if (cause) throw std::system_error(cause, "cannot make the link " + link.string());
+  std::error_code unsupported;  // as on SMB, exFAT and mounted buckets
+  fs::create_directory_symlink(target, staged, unsupported);
+  if (unsupported) write_file(staged, target + "\n");
   move_path(staged, link);
   sync_path(link.parent_path());
 }
 
-void remove_dangling_links(const fs::path& folder) {
+std::set<std::string> find_links(const fs::path& folder) {
+  std::set<std::string> links;
   for (const std::string& name : list_names(folder)) {
-    const fs::path link = folder / name;
-    if (fs::is_symlink(link) && parse_step_name(fs::read_symlink(link).string()) &&
-        !fs::exists(link)) {
-      fs::remove(link);
-    }
+    if (!parse_step_name(name) && read_checkpoint_link(folder / name)) links.insert(name);
+  }
+  return links;
+}
+
+void remove_dangling_links(const fs::path& folder, const std::set<std::string>& links) {
+  for (const std::string& name : links) {
+    if (!fs::exists(follow_checkpoint_link(folder / name))) fs::remove(folder / name);
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <dshost/run.h>
 
+#include <dshost/sdk/checkpoint_link.hpp>
 #include <dshost/sdk/safetensors.hpp>
 #include <ranges>
 #include <utility>
@@ -9,6 +10,7 @@
 #include "core/store/checkpoint_folder.hpp"
 #include "core/store/layout.hpp"
 #include "core/store/manifest.hpp"
+#include "core/store/reader_lock.hpp"
 
 namespace dshost::store {
 namespace {
@@ -38,8 +40,8 @@ std::optional<Checkpoint> open_if_sound(int64_t step, const fs::path& path) {
 }
 
 // One of a newer format is thrown: to pass over it would silently go back to older weights.
-std::optional<Checkpoint> newest_sound(const std::map<int64_t, fs::path>& steps, bool to_resume,
-                                       const Warn& warn) {
+std::optional<Checkpoint> newest_sound(const fs::path& folder, bool to_resume, const Warn& warn) {
+  const std::map<int64_t, fs::path> steps = find_steps(folder);
   for (const auto& [step, path] : std::views::reverse(steps)) {
     try {
       Checkpoint checkpoint = open_step(step, path);
@@ -49,6 +51,8 @@ std::optional<Checkpoint> newest_sound(const std::map<int64_t, fs::path>& steps,
     } catch (const NewerFormatError&) {
       throw;
     } catch (const std::runtime_error& error) {
+      // A live run has deleted it, and so has saved a later one.
+      if (find_steps(folder) != steps) return newest_sound(folder, to_resume, warn);
       warn("passing over " + step_name(step) + ": " + error.what());
     }
   }
@@ -121,22 +125,21 @@ void CheckpointStore::recover() const {
       fs::remove_all(directory_ / name, ignored);
     }
   }
-  remove_dangling_links(directory_);
+  remove_dangling_links(directory_, links());
   repair_last();
 }
 
 std::optional<Checkpoint> CheckpointStore::newest(const Warn& warn) const {
-  return newest_sound(find_steps(directory_), /*to_resume=*/false, warn);
+  return newest_sound(directory_, /*to_resume=*/false, warn);
 }
 
 std::optional<Checkpoint> CheckpointStore::newest_resumable(const Warn& warn) const {
-  const auto steps = find_steps(directory_);
   size_t damaged = 0;
-  auto checkpoint = newest_sound(steps, /*to_resume=*/true, [&](const std::string& text) {
+  auto checkpoint = newest_sound(directory_, /*to_resume=*/true, [&](const std::string& text) {
     ++damaged;
     warn(text);
   });
-  if (checkpoint || steps.empty()) return checkpoint;
+  if (checkpoint || find_steps(directory_).empty()) return checkpoint;
   throw std::runtime_error("no checkpoint in " + directory_.string() + " can resume the run: " +
                            (damaged == 0
                                 ? "they hold only weights. Start from those with --init-from"
@@ -144,14 +147,16 @@ std::optional<Checkpoint> CheckpointStore::newest_resumable(const Warn& warn) co
                            ", or start afresh with --resume never");
 }
 
-std::vector<Checkpoint> CheckpointStore::list(const std::string& run_id) const {
-  std::vector<Checkpoint> found;
+std::map<int64_t, uint32_t> CheckpointStore::list(const std::string& run_id) const {
+  std::map<int64_t, uint32_t> found;
   for (const auto& [step, path] : find_steps(directory_)) {
-    auto checkpoint = open_if_sound(step, path);
-    if (checkpoint && checkpoint->info().run_id == run_id) found.push_back(std::move(*checkpoint));
+    const auto checkpoint = open_if_sound(step, path);
+    if (checkpoint && checkpoint->info().run_id == run_id) found[step] = checkpoint->info().reasons;
   }
   return found;
 }
+
+std::set<std::string> CheckpointStore::links() const { return find_links(directory_); }
 
 std::string CheckpointStore::stage(int64_t step, int32_t rank, Snapshot snapshot) const {
   const fs::path staging = hidden(kStagingPrefix, path_of(step));
@@ -182,8 +187,8 @@ void CheckpointStore::commit(const CheckpointInfo& info,
   publish(staging, path_of(info.step));
   if ((info.reasons & DSH_REQUEST_WEIGHTS_ONLY) == 0) {
     point_link(directory_ / kLastName, step_name(info.step));
-  } else {
-    repair_last();  // it may have pointed at the one just replaced
+  } else if (read_checkpoint_link(directory_ / kLastName) == step_name(info.step)) {
+    repair_last();
   }
 }
 
@@ -192,10 +197,20 @@ void CheckpointStore::abandon(int64_t step) const noexcept {
   fs::remove_all(hidden(kStagingPrefix, path_of(step)), ignored);
 }
 
-void CheckpointStore::remove(int64_t step) const {
-  discard(path_of(step));
-  remove_dangling_links(directory_);
-  if (!fs::exists(directory_ / kLastName)) repair_last();
+bool CheckpointStore::remove(int64_t step, const std::set<std::string>& links) const {
+  const fs::path trash = hidden(kTrashPrefix, path_of(step));
+  fs::remove_all(trash);
+  // The deletion comes after the lock has gone, since NFS cannot delete an open file.
+  const bool is_gone = unless_being_read(path_of(step), [&] {
+    if (fs::exists(path_of(step))) move_path(path_of(step), trash);
+  });
+  if (!is_gone) return false;
+  empty_trash(trash);
+  remove_dangling_links(directory_, links);
+  if (read_checkpoint_link(directory_ / kLastName).value_or(step_name(step)) == step_name(step)) {
+    repair_last();
+  }
+  return true;
 }
 
 void CheckpointStore::link(const std::string& name, int64_t step) const {
@@ -216,7 +231,7 @@ std::vector<fs::path> CheckpointStore::set_aside_after(int64_t step) const {
   for (const auto& [later, path] : find_steps(directory_)) {
     if (later > step) moved.push_back(set_aside(path));
   }
-  remove_dangling_links(directory_);
+  remove_dangling_links(directory_, links());
   repair_last();
   return moved;
 }
@@ -232,7 +247,7 @@ void CheckpointStore::repair_last() const {
       return;  // only the release that wrote it can tell
     }
   }
-  if (fs::is_symlink(last)) fs::remove(last);
+  if (read_checkpoint_link(last)) fs::remove(last);
 }
 
 }  // namespace dshost::store

@@ -6,6 +6,7 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -39,8 +40,9 @@ class CheckpointStore {
   // The same if weights are enough, but nothing if all are damaged.
   [[nodiscard]] std::optional<Checkpoint> newest(const Warn& warn) const;
 
-  // Those whose manifest is sound and that this run made, in order of step.
-  [[nodiscard]] std::vector<Checkpoint> list(const std::string& run_id) const;
+  // Those whose manifest is sound and that this run made: the reasons for saving each, by step.
+  [[nodiscard]] std::map<int64_t, uint32_t> list(const std::string& run_id) const;
+  [[nodiscard]] std::set<std::string> links() const;
 
   // Writes and syncs a rank's files in a hidden folder, and returns a receipt for `commit`.
   [[nodiscard]] std::string stage(int64_t step, int32_t rank, Snapshot snapshot) const;
@@ -52,8 +54,9 @@ class CheckpointStore {
   // Removes what `stage` left after a failure, which matters on a full disk.
   void abandon(int64_t step) const noexcept;
 
-  // Also removes the links that point at it.
-  void remove(int64_t step) const;
+  // Also removes those of `links` that point at it. Returns false, and does nothing, while it has a
+  // reader.
+  [[nodiscard]] bool remove(int64_t step, const std::set<std::string>& links) const;
   void link(const std::string& name, int64_t step) const;
 
   // Moves checkpoints after `step`, damaged or not, into set-aside/, so that a run that went back

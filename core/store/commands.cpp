@@ -32,7 +32,7 @@ std::vector<fs::path> require_checkpoints(const fs::path& path) {
 }
 
 Checkpoint open_newest(const fs::path& path) {
-  return Checkpoint(require_checkpoints(path).back());
+  return read_beside_live_run(path, [&] { return Checkpoint(require_checkpoints(path).back()); });
 }
 
 int inspect(const fs::path& path, bool as_json, std::ostream& out) {
@@ -42,16 +42,19 @@ int inspect(const fs::path& path, bool as_json, std::ostream& out) {
 
 int verify(const fs::path& path, std::ostream& out) {
   int status = 0;
+  bool found_any = false;
   for (const fs::path& folder : require_checkpoints(path)) {
     try {
       Checkpoint(folder).verify();
       out << "ok      " << folder.string() << '\n' << std::flush;
     } catch (const std::runtime_error& error) {
+      if (!fs::exists(folder)) continue;  // a live run's retention has deleted it
       out << "FAILED  " << error.what() << '\n' << std::flush;
       status = 1;
     }
+    found_any = true;
   }
-  return status;
+  return found_any ? status : verify(path, out);
 }
 
 int diff(const fs::path& first_path, const fs::path& second_path, std::ostream& out) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <dshost/sdk/checkpoint_link.hpp>
 #include <system_error>
 
 #include "core/store/run_files.hpp"
@@ -75,7 +76,8 @@ std::map<int64_t, fs::path> find_steps(const fs::path& folder) {
   return steps;
 }
 
-std::vector<fs::path> find_checkpoints(const fs::path& path) {
+std::vector<fs::path> find_checkpoints(const fs::path& given) {
+  const fs::path path = follow_checkpoint_link(given);
   if (!fs::is_directory(path)) return {};
   // The name counts too, so that a lost manifest is reported as damage.
   if (fs::exists(path / kManifestName) ||

@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <map>
 #include <optional>
+#include <stdexcept>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -38,6 +39,20 @@ std::map<int64_t, std::filesystem::path> find_steps(const std::filesystem::path&
 
 // What a user's path stands for, oldest first: a checkpoint itself, or all those of a run directory
 // or checkpoints/ folder. Empty if it is none of these.
-std::vector<std::filesystem::path> find_checkpoints(const std::filesystem::path& path);
+std::vector<std::filesystem::path> find_checkpoints(const std::filesystem::path& given);
+
+// Runs `read`, and again as long as it fails while the checkpoints at `path` change: a live run may
+// delete one between its being found and being opened.
+template <class Read>
+auto read_beside_live_run(const std::filesystem::path& path, const Read& read) {
+  for (;;) {
+    const auto before = find_checkpoints(path);
+    try {
+      return read();
+    } catch (const std::runtime_error&) {
+      if (find_checkpoints(path) == before) throw;
+    }
+  }
+}
 
 }  // namespace dshost::store

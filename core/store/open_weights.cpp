@@ -1,4 +1,5 @@
 // Finds the weights that a user's path stands for.
+#include <dshost/sdk/checkpoint_link.hpp>
 #include <dshost/sdk/host.hpp>
 #include <dshost/sdk/safetensors.hpp>
 #include <set>
@@ -91,9 +92,7 @@ fs::path find_weights_file(const fs::path& folder) {
   throw UsageError(folder.string() + " holds no checkpoint and no .safetensors file");
 }
 
-}  // namespace
-
-TensorSet open_weights(const fs::path& path) {
+TensorSet open_present_weights(const fs::path& path) {
   if (!fs::exists(path))
     throw UsageError("there are no weights at " + path.string() + ": it does not exist");
   if (!fs::is_directory(path)) return open_file(path);
@@ -105,6 +104,13 @@ TensorSet open_weights(const fs::path& path) {
   const Checkpoint checkpoint(checkpoints.back());
   checkpoint.verify();
   return checkpoint.section("model");
+}
+
+}  // namespace
+
+TensorSet open_weights(const fs::path& path) {
+  return read_beside_live_run(path,
+                              [&] { return open_present_weights(follow_checkpoint_link(path)); });
 }
 
 }  // namespace dshost::store

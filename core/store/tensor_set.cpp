@@ -83,7 +83,9 @@ struct TensorSet::Index {
   }
 };
 
-TensorSet::TensorSet(const std::vector<std::filesystem::path>& files) {
+TensorSet::TensorSet(const std::vector<std::filesystem::path>& files,
+                     std::shared_ptr<const void> lock)
+    : lock_(std::move(lock)) {
   if (files.empty()) return;
   auto index = std::make_shared<Index>();
   for (const auto& path : files) {

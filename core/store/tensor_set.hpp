@@ -19,7 +19,9 @@ struct TensorInfo {
 class TensorSet {
  public:
   TensorSet() = default;
-  explicit TensorSet(const std::vector<std::filesystem::path>& files);
+  // It holds on to `lock` for as long as it may read the files.
+  explicit TensorSet(const std::vector<std::filesystem::path>& files,
+                     std::shared_ptr<const void> lock = {});
 
   [[nodiscard]] const std::map<std::string, TensorInfo>& tensors() const;
 
@@ -29,6 +31,7 @@ class TensorSet {
  private:
   struct Index;
   std::shared_ptr<const Index> index_;  // null if there are no files
+  std::shared_ptr<const void> lock_;
 };
 
 // The weights in a checkpoint (verified first), a run directory, a .safetensors file, or a Hugging

@@ -22,7 +22,7 @@ bool decides_result(const Option& option) { return option.alters_result; }
 bool is_left_to_runs(const std::string& key) {
   const std::string name = canonical(key);
   return contains({"devices", "run-dir", "max-steps", "max-epochs", "non-finite"}, name) ||
-         name.starts_with("limit-") || name.starts_with("val-") ||
+         name.starts_with("monitor") || name.starts_with("limit-") || name.starts_with("val-") ||
          contains({"model", "optim", "sched", "early-stop"}, name.substr(0, name.find('.')));
 }
 

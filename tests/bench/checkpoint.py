@@ -10,9 +10,9 @@ from common import dshost, gpt, peak, peer, read_json, spread, verdict
 def bench_checkpoint(folder: Path, rounds: int) -> None:
     # Saves are far enough apart for each write to end before the next, as they are in real runs.
     job = [*gpt(folder, layers=12, width=768), "--max-steps", 25]
-    saving = ["--plugin", "ckpt", "--ckpt.every", 8, "--ckpt.keep", 1]
+    saving = ["--ckpt.every", 8, "--ckpt.keep", 1]
 
-    plain_peak = peak(dshost(folder, *job))
+    plain_peak = peak(dshost(folder, *job, "--no-plugin=ckpt"))
     pauses: dict[str, list[float]] = defaultdict(list)
     extra = []
     for _ in range(rounds):

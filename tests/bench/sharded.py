@@ -13,6 +13,7 @@ def bench_sharded(folder: Path, rounds: int) -> None:
 
     def ours(strategy: str, *shape: object) -> tuple[float, float]:
         job = [*gpt(folder, layers, width), *shape, "--clip-norm", "none", "--log-every", 1]
+        job.append("--no-plugin=ckpt")  # a save holds a copy of the state
         run = dshost(folder, *job, "--plugin", strategy, "--devices", ranks, "--max-steps", steps)
         rates = [row["time/samples_per_second"] for row in read_rows(run)]
         return peak(run), ranks / median(rates[1:])

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import signal
+import socket
 import struct
 import subprocess
 import time
@@ -29,6 +30,28 @@ def launched(*arguments, cwd=None, **env):
             yield launcher
         finally:
             launcher.kill()
+
+
+@contextlib.contextmanager
+def held_at(step, directory, *arguments, **env):
+    """A run that waits after `step`. The function that it yields lets it go on to its end."""
+    gate = directory.with_name(f"{directory.name}-gate")
+    gate.mkdir()
+    holding = ["--plugin=gate", f"--gate.folder={gate}", f"--gate.step={step}"]
+    with launched("--run-dir", directory, *holding, *arguments, **env) as launcher:
+        run_until(launcher, lambda: any(gate.iterdir()))
+        assert launcher.poll() is None, launcher.communicate()[1]
+
+        def release(status=0):
+            (gate / "open").touch()
+            return finish(launcher, status)
+
+        yield release
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
 
 
 def finish(launcher, *statuses):

@@ -52,6 +52,7 @@ def watched(tmp_path_factory, built):
     arguments = ["toy", *built, "--devices=2", "--batch-size=4", "--max-steps=4", "--seed=7"]
     arguments += [f"--plugin={p}" for p in ("fsdp", "loud-witness", "scales", "album", "ramp")]
     arguments += ["--sched.name=countdown", "--log-every=1", "--sanity-batches=1"]
+    arguments.append("--no-plugin=ckpt")  # the witness manages the checkpoints
     stopped = fit(directory, *arguments, "--stop-at-step=2", status=75)
     fit(directory, *arguments)
     fit(directory, *arguments)  # finds it finished

@@ -9,7 +9,7 @@ from harness import fit
 # An epoch's last step has too few samples for the last rank.
 JOB = ["toy", "--model.samples=38", "--global-batch-size=12", "--devices=3"]
 JOB += ["--ddp.bucket-mb=1e-3", "--log-every=2", "--max-steps=11", "--limit-val-batches=0"]
-JOB += ["--plugin=wiretap", "--batch-size=4"]
+JOB += ["--plugin=wiretap", "--batch-size=4", "--no-plugin=ckpt"]
 
 
 def calls(run, rank):

@@ -143,8 +143,9 @@ def test_a_broken_driver_is_not_taken_for_a_machine_without_gpus():
     assert settings("toy", env=stub_library)["accelerator"] == "cpu"
 
 
-def test_a_gpu_without_the_cuda_plugin_is_worth_a_warning(tmp_path, monkeypatch):
+def test_a_gpu_without_the_cuda_plugin_is_not_passed_over(tmp_path, monkeypatch):
     for folder in ["bin", "lib"]:
         shutil.copytree(BUILD / folder, tmp_path / folder, ignore=shutil.ignore_patterns("cuda.so"))
     monkeypatch.setattr("harness.DSHOST", tmp_path / "bin/dshost")
-    assert "a GPU but no cuda plugin" in dshost("--dry-run", "toy", env=gpus(1)).stderr
+    assert "a GPU but no cuda plugin" in dshost("--dry-run", "toy", env=gpus(1), status=2).stderr
+    dshost("--dry-run", "--accelerator=cpu", "toy", env=gpus(1))

@@ -35,7 +35,7 @@ def evaluate(command, directory, *arguments, status=0):
 @pytest.mark.parametrize("samples", [1, 11])
 def test_metrics_count_each_sample_once_on_any_ranks(trained, ranks, samples):
     options = ["--devices", ranks, "--batch-size", 3, "--model.val-samples", samples]
-    run = evaluate("validate", trained.directory, *options)
+    run = evaluate("validate", trained.directory, *options, "--allow-changes")
     toy, keys = toy_from(trained.directory / "model.safetensors"), torch.arange(samples)
     x, y = toy_data(keys, train=False)
     assert run.summary["samples"] == samples
@@ -60,7 +60,7 @@ def test_testing_the_best_checkpoint_gives_its_score_and_leaves_the_run_alone(tr
 
 @pytest.mark.parametrize("options", [[], ["--devices", 3], ["--devices", 2, "--model.stream"]])
 def test_predictions_are_in_data_order_each_once(trained, options):
-    run = evaluate("predict", trained.directory, "--batch-size", 7, *options)
+    run = evaluate("predict", trained.directory, "--batch-size", 7, *options, "--allow-changes")
     predictions, keys = load_file(run.directory / "predictions.safetensors"), torch.arange(43)
     assert predictions["key"].tolist() == keys.tolist()
     expected = toy_from(trained.directory / "model.safetensors")(toy_data(keys, False)[0], keys)
@@ -72,11 +72,9 @@ def test_evaluating_without_weights_is_refused_unless_asked_for(tmp_path):
     assert evaluate("validate", tmp_path, "--resume", "never").summary["metrics"]["val/loss"] > 1
 
 
-def test_evaluating_with_other_model_settings_warns(trained):
-    assert (
-        "model.dropout: 0.0 -> 0.5"
-        in evaluate("test", trained.directory, "--model.dropout", 0.5).stderr
-    )
+def test_evaluating_with_other_model_settings_is_refused(trained):
+    refused = dshost("test", "toy", "--run-dir", trained.directory, "--model.dropout=0.5", status=2)
+    assert "model.dropout: 0 -> 0.5" in refused.stderr
 
 
 def start_from(directory, source, *options, status=0):
@@ -109,7 +107,7 @@ def test_init_from_lists_missing_extra_and_misshapen_tensors(tmp_path, trained):
     for run in (refused, allowed):
         assert "missing (1): hidden.bias" in run.stderr
         assert "output.bias is [7] there and [4] here" in run.stderr
-        assert "extra, and ignored (1): stray" in run.stderr
+        assert "extra (1): stray" in run.stderr
     assert weights(allowed)["input.weight"].equal(source["input.weight"])
 
 

@@ -265,17 +265,26 @@ def test_a_label_out_of_range_fails_the_run(model, tmp_path):
     assert "out of bounds" in run.stderr
 
 
-def test_a_batch_whose_labels_are_all_ignored_counts_for_nothing(model, tmp_path):
+def test_a_batch_whose_labels_are_all_ignored_counts_for_nothing(halves, tmp_path):
     x, y = points(16, 1).tensors
     for name, count in (("padded", 16), ("plain", 8)):
         (tmp_path / name).mkdir()
         labels = torch.cat([y[:8], torch.full((8,), -100)])
         save_file({"0": x[:count], "1": labels[:count]}, tmp_path / name / "train.safetensors")
     padded, plain = (
-        fit(tmp_path / name, "--model.data", tmp_path / name, "--accumulate", 2, model.path)
+        fit(
+            tmp_path / name,
+            "--model.data",
+            tmp_path / name,
+            "--accumulate=2",
+            "--data.drop-last=false",
+            halves.path,
+        )
         for name in ("padded", "plain")
     )
-    torch.testing.assert_close(parameters(padded), parameters(plain))
+    # Batch norm's statistics count the samples all the same.
+    learnt = [name for name in parameters(plain) if name.endswith(("weight", "bias"))]
+    torch.testing.assert_close(*([parameters(run)[n] for n in learnt] for run in (padded, plain)))
 
 
 def test_a_command_without_its_step_is_refused(model, tmp_path):

@@ -239,8 +239,6 @@ def test_a_tensors_own_lengths_cut_it_and_must_fit_it(tmp_path):
     assert "too narrow for sample 0" in train("narrow", 1, x=x[:, :5].clone(), **lengths).stderr
 
 
-
-
 class Hyperparameter:
     def __init__(self):
         self.width = 3

@@ -57,6 +57,8 @@ def test_what_holds_no_usable_ids_is_refused(tmp_path, ids, cause):
     assert cause in train(tmp_path, ids, vocabulary=65_536, status=1).stderr
 
 
-def test_ids_that_are_read_as_text_are_warned_of(tmp_path):
-    run = train(tmp_path, IDS.astype("uint16"), "--model.format=bytes")
-    assert "pass --model.format tokens" in run.stderr
+def test_token_ids_are_not_taken_for_text_unasked(tmp_path):
+    ids = IDS.astype("uint16")
+    refused = train(tmp_path / "a", ids, "--model.format=bytes", status=2)
+    assert "--model.format tokens" in refused.stderr
+    train(tmp_path / "b", ids, "--model.format=bytes", "--model.binary")

@@ -97,7 +97,11 @@ def test_everything_that_was_built_is_installed(moved):
         return {path.relative_to(prefix) for path in files if path.suffix in (".so", ".private")}
 
     assert libraries(moved) == libraries(BUILD)
-    assert {path.name for path in (moved / "bin").iterdir()} == {"dshost", "dshost-mlflow"}
+    assert {path.name for path in (moved / "bin").iterdir()} == {
+        "dshost",
+        "dshost-mlflow",
+        "dshost-srun",
+    }
     assert run(moved / "bin/dshost-mlflow", "--help").startswith("Usage: dshost-mlflow")
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from harness import TEST_PLUGINS, Run, command, dshost, fit, wait_until
-from processes import finish, launched, listeners_of, logged_step, run_until, send
+from processes import finish, free_port, launched, listeners_of, logged_step, run_until, send
 
 ENDLESS = ["--max-steps", 10**9, "--log-every", 1, "toy"]
 
@@ -260,11 +260,6 @@ def test_evaluating_a_run_writes_beside_it(tmp_path):
     dshost("validate", "--run-dir", tmp_path, "toy")
     assert (tmp_path / "validate/logs/rank-0.log").exists()
     assert Run(tmp_path).summary == trained
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 @pytest.mark.parametrize(("local_count", "devices"), [(2, 1), (1, 2)])

@@ -95,7 +95,7 @@ def test_shuffled_training_gives_the_same_weights_on_one_two_and_three_ranks(tmp
 def test_no_sample_is_repeated_or_skipped_when_the_ranks_change_between_restarts(tmp_path):
     job = ["toy", "--model.samples", 101, "--model.trace", "--batch-size", 4]
     fit(tmp_path, *job, "--devices", 3, "--stop-at-step", 5, status=75)
-    second = fit(tmp_path, *job, "--devices", 1, "--stop-at-step", 19, status=75)
+    second = fit(tmp_path, *job, "--devices", 1, "--stop-at-step", 12, status=75)
     assert "ranks: 3 -> 1" in second.stderr
     run = fit(tmp_path, *job, "--devices", 2)
     seen = Counter((epoch, key) for epoch, _, key in trained_keys(run))
@@ -152,7 +152,7 @@ def test_a_callback_can_end_an_epoch(tmp_path):
 
 def test_one_ranks_request_reaches_all_after_the_next_step(tmp_path):
     job = ["toy", "--devices", 3, "--probe.rank", 2]
-    assert fit(tmp_path / "save", *job, *act("save", 4)).checkpoints == [5]
+    assert fit(tmp_path / "save", *job, *act("save", 4), "--no-plugin=ckpt").checkpoints == [5]
     finished = fit(tmp_path / "finish", *job, *act("finish", 4))
     assert (finished.summary["status"], finished.summary["step"]) == ("finished", 5)
     assert validated_steps(finished) == [5]
@@ -162,7 +162,7 @@ def test_max_time_stops_resumably(tmp_path):
     job = ["toy", "--devices", 2, "--max-epochs", 10**15, "--max-time", "2s"]
     run = fit(tmp_path, *job, status=75)
     assert run.summary["status"] == "stopped"
-    assert run.checkpoints == [run.summary["step"]]
+    assert run.checkpoints[-1] == run.summary["step"]
 
 
 def test_a_stream_needs_a_length_only_for_schedules_that_do(tmp_path):

@@ -121,7 +121,7 @@ def test_a_validation_that_runs_again_logs_once(tmp_path):
 
 def test_odd_names_and_text_stay_text_and_name_no_path(tmp_path):
     folder = tmp_path / "run"
-    fit(folder, *BASE, "--gallery.name", ODD, "--gallery.text", ODD)
+    fit(folder, *BASE, "--gallery.name", ODD, "--gallery.text", ODD, "--no-plugin=ckpt")
     items = index(folder)
     assert {item["name"] for item in items} == {ODD} == {i["text"] for i in items if "text" in i}
     files = {item["file"] for item in items if "file" in item}

@@ -5,14 +5,13 @@ import functools
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 
 import pytest
 
 from harness import Run, command, dshost, environment, fit, wait_until
-from processes import finish, logged_step, run_until
+from processes import finish, free_port, logged_step, run_until
 
 TRAINING = ["--max-steps", 12, "--log-every", 1, "--model.dropout", 0.2, "toy"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--no-python"]
@@ -23,11 +22,6 @@ ADDRESSES = ["10.77.0.1", "10.77.0.2"]
 def require(condition, reason):
     if not condition:
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def node(rank, address, nodes=2):
@@ -250,7 +244,7 @@ def test_a_launcher_inside_a_slurm_job_places_the_ranks_and_the_job_names_the_ru
 
 
 @pytest.mark.parametrize(
-    ("extra", "name"), [(["--optim.lr", 0.5], "optim.lr"), (["--plugin", "ckpt"], "ckpt")]
+    ("extra", "name"), [(["--optim.lr", 0.5], "optim.lr"), (["--plugin", "profile"], "profile")]
 )
 def test_a_difference_between_nodes_is_named(start, extra, name):
     address = f"127.0.0.1:{free_port()}"

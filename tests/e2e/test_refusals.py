@@ -60,7 +60,7 @@ def test_previews_load_and_create_nothing(tmp_path, flag):
         ("--dry toy", "did you mean --dry-run?"),
         ("--lr 0.1 toy", "did you mean --optim.lr?"),
         ("--model.dropuot 0.1 toy", "did you mean --model.dropout?"),
-        ("--ckpt.every 5 toy", "add --plugin ckpt"),
+        ("--profile.trace-steps 5 toy", "add --plugin profile"),
         ("--optim.momentum 0.9 toy", "add --plugin sgd"),
         ("--optim.name adamww toy", "did you mean adamw?"),
         ("--precision fp61 toy", "did you mean fp16?"),

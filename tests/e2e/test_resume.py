@@ -156,7 +156,7 @@ def test_a_finished_run_says_so_and_can_be_extended(tmp_path, unbroken):
 
 
 def test_a_finished_run_without_a_checkpoint_is_never_trained_over(tmp_path):
-    fit(tmp_path, "toy", "--max-steps", 5)
+    fit(tmp_path, "toy", "--max-steps", 5, "--no-plugin=ckpt")
     before = contents(tmp_path)
     assert "without a checkpoint" in fit(tmp_path, "toy", "--max-steps", 9, status=2).stderr
     assert contents(tmp_path) == before
@@ -269,9 +269,10 @@ def test_an_allowed_change_of_order_begins_the_epoch_again(stopped):
     assert run.summary["step"] == 25 + 2 * 10
 
 
-def test_a_remainder_too_short_for_more_ranks_ends_the_epoch(tmp_path):
+def test_a_remainder_too_short_for_a_larger_step_ends_the_epoch(tmp_path):
     fit(tmp_path, "toy", "--data.drop-last", "--stop-at-step", 39, status=75)
-    assert fit(tmp_path, "toy", "--data.drop-last", "--devices", 2).summary["step"] == 39 + 20
+    run = fit(tmp_path, "toy", "--data.drop-last", "--accumulate=2", "--allow-changes")
+    assert run.summary["step"] == 39 + 20
 
 
 def test_the_closing_validation_does_not_steer_a_run_that_is_extended(tmp_path):
@@ -292,18 +293,20 @@ def test_a_checkpoint_of_another_release_resumes_with_a_warning(stopped):
     assert f'warning:   dshost: "0.9.0" -> "{release}"' in fit(stopped, *JOB).stderr
 
 
-def test_extending_a_run_past_its_schedule_warns(tmp_path):
-    job = ["toy", "--plugin=ckpt", "--sched.name=cosine"]
+def test_extending_a_run_stretches_its_schedule_and_says_so(tmp_path):
+    job = ["toy", "--sched.name=linear", "--log-every=1"]
     fit(tmp_path, *job, "--max-steps", 10)
-    assert "--sched.total 20" in fit(tmp_path, *job, "--max-steps", 20).stderr
+    run = fit(tmp_path, *job, "--max-steps", 20)
+    assert "stretched from 10 to 20 steps" in run.stderr
+    assert run.series("lr")[10:] == pytest.approx([0.01 * (20 - n) / 20 for n in range(10, 20)])
 
 
 def test_skipped_steps_are_not_taken_for_a_change_of_length(tmp_path):
     job = ["toy", "--sched.name=cosine", "--model.samples=40", "--data.shuffle=false"]
     job += ["--model.poison=0", "--non-finite=skip"]
     assert fit(tmp_path, *job, "--stop-at-step=2", status=75).summary["skipped_steps"] == 1
-    assert "first length" not in fit(tmp_path, *job, "--stop-at-step=3", status=75).stderr
-    assert "--sched.total 14" in fit(tmp_path, *job, "--max-epochs=3").stderr
+    assert "the schedule is" not in fit(tmp_path, *job, "--stop-at-step=3", status=75).stderr
+    assert "to 14 steps" in fit(tmp_path, *job, "--max-epochs=3").stderr
 
 
 def test_a_run_that_stopped_early_goes_on_when_resumed_by_name(tmp_path):

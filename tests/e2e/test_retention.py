@@ -150,9 +150,10 @@ def test_permanent_checkpoints_outlive_a_spell_without_the_plugin(tmp_path):
     fit(
         tmp_path,
         *["toy", "--model.samples", "80", "--max-epochs", "4", "--stop-at-step", "22"],
+        "--no-plugin=ckpt",
         status=75,
     )
-    assert train(tmp_path, options).checkpoints == [7, 14, 40]
+    assert train(tmp_path, options).checkpoints == [7, 14, 16, 22, 40]
 
 
 @pytest.mark.parametrize(
@@ -172,7 +173,11 @@ def test_a_moved_run_goes_on_with_changed_rules(tmp_path, change, steps, best):
 
 def test_a_mistyped_monitor_lists_the_metrics_and_costs_no_checkpoint(tmp_path):
     before = train(tmp_path, SCORED + "--ckpt.top-k 3 --stop-at-step 22", status=75).checkpoints
-    run = train(tmp_path, SCORED.replace("val/score", "val/scor") + "--ckpt.keep 1", status=2)
+    run = train(
+        tmp_path,
+        SCORED.replace("val/score", "val/scor") + "--ckpt.keep 1 --ckpt.mode min",
+        status=2,
+    )
     assert "no metric 'val/scor'" in run.stderr
     assert "val/accuracy, val/loss, val/score" in run.stderr
     assert run.checkpoints == before

@@ -171,8 +171,8 @@ def test_plateau_resumes_with_its_patience_and_cooldown(tmp_path):
     assert train(tmp_path / "broken", options).history() == unbroken.history()
 
 
-def test_extending_a_run_keeps_the_first_total(tmp_path):
-    options = "--plugin ckpt --sched.name polynomial --sched.end-lr 0.001"
+def test_extending_a_run_keeps_a_total_that_was_given(tmp_path):
+    options = "--sched.total 60 --sched.name polynomial --sched.end-lr 0.001"
     train(tmp_path, options, steps=60)
     expected = rates_of(
         lambda o: optimization.get_polynomial_decay_schedule_with_warmup(o, 0, 60, lr_end=0.001)

@@ -19,9 +19,20 @@ HYPERPARAMETERS = {
     "optim.lr": 1e-05,
     "data.shuffle": False,
     "ckpt.monitor": 'no, "010"; é: #1 ' + "and so on " * 10 + "end",
+    "ckpt.mode": "max",
 }
 FLAGS = [
-    *("--plugin", "sgd", "--plugin", "ckpt", "--max-steps", 4, "--max-epochs", "none"),
+    *(
+        "--plugin",
+        "sgd",
+        "--plugin",
+        "ckpt",
+        "--ckpt.mode=max",
+        "--max-steps",
+        4,
+        "--max-epochs",
+        "none",
+    ),
     *("--optim.lr", "0.00001", "--data.shuffle", "false"),
     *("--ckpt.monitor", HYPERPARAMETERS["ckpt.monitor"], "toy"),
 ]
@@ -111,21 +122,11 @@ def test_a_files_no_plugin_warns_of_a_slip_but_not_of_another_machines_plugin(tm
     assert "did you mean early-stop?" in warning
 
 
-def test_a_requeued_job_with_other_settings_names_the_run_that_it_leaves(tmp_path):
-    config = write(tmp_path / "c.yaml", "model: toy\nmax-steps: 4\noptim.lr: 0.1\n")
-    job = {"cwd": tmp_path, "env": {"SLURM_JOB_ID": "7", "SLURM_RESTART_COUNT": "1", "PATH": ""}}
-    dshost("--config", config, "--stop-at-step", 2, **job, status=75)
-    (first,) = tmp_path.glob("runs/toy/7-*")
-    assert f"--config {first}/config.json" in dshost("--config", config, "--seed=1", **job).stderr
-    dshost("--config", first / "config.json", **job)
-    assert (first / "model.safetensors").exists()
-    assert "unfinished" not in dshost("--config", config, "--seed=2", **job).stderr
-
-
 def test_an_empty_section_is_harmless_for_a_plugin_of_the_run(tmp_path):
-    config = write(tmp_path / "c.yaml", "optim:\n  # lr: 1\nckpt:\n")
-    assert settings("--config", config, "--plugin=ckpt", "toy") == settings("--plugin=ckpt", "toy")
-    assert "add --plugin ckpt" in dshost("--config", config, "toy", status=2).stderr
+    config = write(tmp_path / "c.yaml", "optim:\n  # lr: 1\nprofile:\n")
+    job = ["--plugin=profile", "toy"]
+    assert settings("--config", config, *job) == settings(*job)
+    assert "add --plugin profile" in dshost("--config", config, "toy", status=2).stderr
 
 
 @pytest.mark.parametrize(

@@ -146,7 +146,7 @@ def test_a_plugin_may_listen_to_the_gradients_on_one_rank_alone(tmp_path):
     listener = ["--plugin=probe", "--probe.event=before-update", "--probe.rank=0"]
     listener += ["--probe.action=save", "--probe.step=1"]
     run = fit(tmp_path / "heard", *job, *listener)
-    assert run.checkpoints == [3]
+    assert run.checkpoints == [3, 4]
     assert run.weights_hash == fit(tmp_path / "plain", *job).weights_hash
 
 

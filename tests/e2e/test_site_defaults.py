@@ -49,7 +49,9 @@ def test_an_installation_reads_its_own_file_unless_the_variable_says_otherwise(
     assert "DSHOST_SITE_DEFAULTS names" in site.dshost("toy", status=2).stderr
 
 
-@pytest.mark.parametrize("text", ["", "# threads: 8\n", "ckpt:\n  # every: 5\n", "ckpt.every: 5\n"])
+@pytest.mark.parametrize(
+    "text", ["", "# threads: 8\n", "ckpt:\n  # every: 5\n", "profile.trace-steps: 5\n"]
+)
 def test_a_file_that_says_nothing_about_this_run_changes_nothing(site, text):
     site.set(text)
     printed = site.dshost("--print-config", "toy")
@@ -215,5 +217,5 @@ def test_a_start_that_came_to_nothing_keeps_nothing(site, tmp_path):
     assert not (tmp_path / "runs").exists()
     fit(tmp_path / "run", "--init-from", "./absent", *line, env=site.env, status=2)
     site.set("")
-    assert "ckpt" not in fit(tmp_path / "run", *line, env=site.env).config["plugin"]
+    assert fit(tmp_path / "run", *line, env=site.env).config["ckpt.every"] == 0
     assert not (tmp_path / "run" / RECORD).exists()

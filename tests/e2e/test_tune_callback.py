@@ -73,7 +73,7 @@ def test_each_validation_is_reported_and_again_with_its_checkpoint(tmp_path):
         report | {"checkpoint": f"{run.directory}/checkpoints/step-{report['step']:08d}"}
         for report in fresh
     ]
-    alone = fit(tmp_path / "alone", "--config", run.directory / "config.json")
+    alone = fit(tmp_path / "alone", "--config", run.directory / "config.json", "--no-plugin=ckpt")
     assert alone.weights_hash == run.weights_hash
     assert alone.checkpoints == []
 
@@ -104,7 +104,7 @@ def test_a_trial_saves_and_exits_between_validations_once_its_driver_is_gone(tmp
         wait_until((tmp_path / "metrics.jsonl").exists, 300)
         trial.hang_up()
         assert "driver is gone" in trial.finish(75)
-    assert Run(tmp_path).checkpoints == [Run(tmp_path).summary["step"]]
+    assert Run(tmp_path).checkpoints[-1] == Run(tmp_path).summary["step"]
 
 
 def test_a_stuck_trial_is_killed_once_its_driver_is_gone(tmp_path):

@@ -44,7 +44,12 @@ class Dshost:
     @contextmanager
     def fit(self, steps, *arguments):
         directory = Path(tempfile.mkdtemp())
-        job = [*self.work.flags(self.start.data, steps), *self.flags, *arguments]
+        job = [
+            *self.work.flags(self.start.data, steps),
+            "--no-plugin=ckpt",
+            *self.flags,
+            *arguments,
+        ]
         try:
             yield fit(directory, *job, timeout=self.time_limit)
         finally:

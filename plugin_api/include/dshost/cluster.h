@@ -26,8 +26,8 @@ typedef struct dsh_placement {
   /* Processors that are this process's alone, for its ranks to share. With 0 (unknown), the node's
    * processes share those of the affinity mask. */
   int32_t cores;
-  /* Nonzero if the scheduler has started this job before. If that `job_id` had begun the run,
-   * `--resume never` or PATH yields to the run's own checkpoints. */
+  /* How often the scheduler has started this job before, or 1 if it has and does not count. If that
+   * `job_id` had begun the run, `--resume never` or PATH yields to the run's own checkpoints. */
   int32_t restarted;
   /* Nonzero if this process is exactly one rank. Set it in all if any node has several. */
   int32_t one_rank;

@@ -13,6 +13,7 @@ namespace dshost::ckpt {
 namespace {
 
 using Clock = std::chrono::steady_clock;
+using Seconds = std::chrono::duration<double>;
 using Minutes = std::chrono::duration<double, std::chrono::minutes::period>;
 
 class Ckpt : public Plugin {
@@ -69,7 +70,12 @@ class Ckpt : public Plugin {
     rules_restored_ = state.get("newest", rules_.newest);
     state.get("best-steps", rules_.best.steps);
     state.get("best-costs", rules_.best.costs);
-    state.get("permanent", rules_.permanent);
+    std::vector<int64_t> progressions;
+    state.get("permanent-progressions", progressions);
+    // Release 1.0.0 lists the steps one by one.
+    if (!state.get("permanent", rules_.permanent))
+      rules_.permanent = from_progressions(progressions);
+    State(host(), event, DSH_STATE_INCIDENTAL).get("recovery", rules_.recovery);
     ranked_by_ = state.get_bytes("goal").value_or("");
     if (rules_.best.steps.size() != rules_.best.costs.size()) {
       throw std::runtime_error("the checkpoint's ranking is damaged; resume from another");
@@ -77,10 +83,10 @@ class Ckpt : public Plugin {
   }
 
   void start() {
-    last_save_ = Clock::now();
+    last_save_ = last_whole_save_ = Clock::now();
     if (!restored_step_) return request_final_save();
     forget_missing_best();
-    if (run().rank != 0) return;
+    if (rank_ != 0) return;
     // A kill may have cut the last pruning short. Changed options wait for the next commit, so
     // that a mistyped one can still be taken back.
     if (!rules_restored_) return protect_earlier_saves();
@@ -92,7 +98,7 @@ class Ckpt : public Plugin {
     const std::vector<int64_t> ranked = rules_.best.steps;
     if (ranked.empty()) return;
     std::vector<double> present(ranked.size());
-    if (run().rank == 0) {
+    if (rank_ == 0) {
       for (const auto& checkpoint : list()) {
         const auto found = std::ranges::find(ranked, checkpoint.step);
         if (found != ranked.end()) present[found - ranked.begin()] = 1;
@@ -106,20 +112,26 @@ class Ckpt : public Plugin {
     }
   }
 
-  // The run went on without this plugin for a while, so any of these may have been permanent.
+  // The run went on without this plugin for a while, and its user may count on any of these.
   void protect_earlier_saves() {
-    for (const auto& checkpoint : list()) {
-      if ((checkpoint.reasons & (DSH_REQUEST_SAVE | DSH_REQUEST_SAVE_BEST)) != 0) {
-        rules_.permanent.push_back(checkpoint.step);
-      }
+    for (const auto& checkpoint : list()) rules_.permanent.push_back(checkpoint.step);
+  }
+
+  void watch_clock() {
+    const Clock::time_point now = Clock::now();
+    if (interval_ > Minutes::zero() && now - last_save_ >= interval_) {
+      request_save(DSH_REQUEST_SAVE, DSH_FROM_THIS_RANK);
+      last_save_ = now;
+    }
+    if (recovery_ > Seconds::zero() && now - last_whole_save_ >= recovery_) {
+      request(DSH_REQUEST_SAVE, DSH_FROM_THIS_RANK);
+      asked_for_recovery_ = true;
+      last_whole_save_ = now;
     }
   }
 
   void end_step(const dsh_event& event) {
-    if (interval_ > Minutes::zero() && run().rank == 0 && Clock::now() - last_save_ >= interval_) {
-      request_save(DSH_REQUEST_SAVE, DSH_FROM_THIS_RANK);
-      last_save_ = Clock::now();
-    }
+    if (rank_ == 0) watch_clock();
     if ((event.flags & DSH_FLAG_SKIPPED) != 0) return;
 
     const int64_t step = run().progress->step;
@@ -151,11 +163,12 @@ class Ckpt : public Plugin {
     request_save(DSH_REQUEST_SAVE_BEST);
   }
 
-  void request_final_save() const {
+  void request_final_save() {
     if (!best_only_) request_save(DSH_REQUEST_SAVE_FINAL);
   }
 
-  void request_save(uint32_t reason, int32_t from = DSH_FROM_ALL_RANKS) const {
+  void request_save(uint32_t reason, int32_t from = DSH_FROM_ALL_RANKS) {
+    asked_for_periodic_ |= reason == DSH_REQUEST_SAVE;
     request(weights_only_ ? reason | DSH_REQUEST_WEIGHTS_ONLY : reason, from);
   }
 
@@ -163,15 +176,29 @@ class Ckpt : public Plugin {
     rules_.newest = keep_ == 0 ? Retention::kAll : keep_;
     if (best_only_) rules_.newest = 0;
     rules_.best.truncate(top_k_);
+    note_purpose(*event.checkpoint);
 
     const State state(host(), event);
     state.put("newest", rules_.newest);
     state.put("best-steps", rules_.best.steps);
     state.put("best-costs", rules_.best.costs);
-    state.put("permanent", rules_.permanent);
+    state.put("permanent-progressions", to_progressions(rules_.permanent));
     state.put_bytes("goal", ranked_by_);
-    if (run().rank == 0) uncommitted_.push_back({event.checkpoint->step, rules_});
-    last_save_ = Clock::now();
+    State(host(), event, DSH_STATE_INCIDENTAL).put("recovery", rules_.recovery);
+    if (rank_ == 0) uncommitted_.push_back({event.checkpoint->step, rules_});
+  }
+
+  void note_purpose(const dsh_checkpoint& checkpoint) {
+    const bool is_whole = (checkpoint.reasons & DSH_REQUEST_WEIGHTS_ONLY) == 0;
+    const bool was_periodic = std::exchange(asked_for_periodic_, false);
+    const bool is_recovery = is_whole && std::exchange(asked_for_recovery_, false) &&
+                             !was_periodic && checkpoint.reasons == DSH_REQUEST_SAVE;
+    // Only the latest two can still be there.
+    if (rules_.recovery.size() > 1) rules_.recovery.erase(rules_.recovery.begin());
+    std::erase(rules_.recovery, checkpoint.step);
+    if (is_recovery) rules_.recovery.push_back(checkpoint.step);
+    if (is_whole) last_whole_save_ = Clock::now();
+    if (!is_recovery) last_save_ = Clock::now();
   }
 
   void committed(int64_t step) {
@@ -197,7 +224,7 @@ class Ckpt : public Plugin {
   void end_run(const dsh_event& event) {
     const bool finished = (event.flags & DSH_FLAG_SUSPENDED) == 0;
     const bool wanted = best_only_ || (top_k_ > 0 && monitor_.was_named());
-    if (finished && wanted && run().rank == 0 && rules_.best.steps.empty()) {
+    if (finished && wanted && rank_ == 0 && rules_.best.steps.empty()) {
       host().warn("there is no best checkpoint: the run never reported a finite " +
                   monitor_.name());
     }
@@ -222,6 +249,8 @@ class Ckpt : public Plugin {
   int64_t every_ = host().option<int64_t>("every");
   int64_t every_epochs_ = host().option<int64_t>("every-epochs");
   Minutes interval_{host().option<double>("every-minutes")};
+  Seconds recovery_{host().option<double>("recovery")};
+  int32_t rank_ = run().rank;
   int64_t keep_ = host().option<int64_t>("keep");
   size_t top_k_ = host().option<size_t>("top-k");
   Monitor monitor_{host(), "ckpt"};
@@ -237,6 +266,10 @@ class Ckpt : public Plugin {
   std::optional<int64_t> restored_step_;  // until the first update after a resume
   std::deque<Uncommitted> uncommitted_;
   Clock::time_point last_save_;
+  Clock::time_point last_whole_save_;
+  // Since the last save.
+  bool asked_for_periodic_ = false;
+  bool asked_for_recovery_ = false;
 };
 
 }  // namespace
@@ -244,6 +277,7 @@ class Ckpt : public Plugin {
 
 DSHOST_PLUGIN(dshost::ckpt::Ckpt, {
   "name": "ckpt", "kind": "callback", "help": "Saves checkpoints and keeps the newest and the best",
+  "monitors": true,
   "options": [
     {"name": "every", "type": "int", "default": 0, "min": 0,
      "help": "Also save every this many steps; 0 is off"},
@@ -251,14 +285,16 @@ DSHOST_PLUGIN(dshost::ckpt::Ckpt, {
      "help": "Save every this many epochs; 0 is off"},
     {"name": "every-minutes", "type": "float", "default": 0, "min": 0,
      "help": "Also save this long after the last save; 0 is off"},
+    {"name": "recovery", "type": "duration", "default": 600, "min": 0,
+     "help": "After this long without a save, make one that lasts until the next; 0 is off"},
     {"name": "keep", "type": "int", "default": 3, "min": 0,
      "help": "How many of the newest to keep; 0 keeps all"},
     {"name": "top-k", "type": "int", "default": 1, "min": 0,
      "help": "How many of the best to save and keep"},
     {"name": "monitor", "type": "string",
-     "help": "The metric that ranks them; by default val/loss, if the run has it"},
-    {"name": "mode", "type": "choice", "choices": ["min", "max"], "default": "min",
-     "help": "Whether lower or higher is better"},
+     "help": "The metric that ranks them, in place of the run's --monitor"},
+    {"name": "mode", "type": "choice", "choices": ["min", "max"],
+     "help": "Whether lower or higher is better; by default what the metric declares"},
     {"name": "best-only", "type": "bool", "default": false,
      "help": "Save and keep only the best and the permanent ones"},
     {"name": "weights-only", "type": "bool", "default": false,

@@ -25,8 +25,16 @@ struct Retention {
 
   int64_t newest = kAll;  // how many to keep for being recent
   Ranking best;
-  std::vector<int64_t> permanent;
+  std::vector<int64_t> permanent;  // in order
+  // Saved only because nothing else had been for long. They are not among the newest, and last
+  // only until a later checkpoint can resume the run.
+  std::vector<int64_t> recovery;
 };
+
+// Evenly spaced steps as (first, distance, count), so that a checkpoint does not grow with their
+// number.
+std::vector<int64_t> to_progressions(const std::vector<int64_t>& steps);
+std::vector<int64_t> from_progressions(const std::vector<int64_t>& triples);
 
 struct Stored {
   int64_t step = 0;

@@ -63,10 +63,12 @@ class EarlyStop : public dshost::MetricFollower<> {
 DSHOST_PLUGIN(EarlyStop, {
   "name": "early-stop", "kind": "callback",
   "help": "Finishes the run when a metric stops improving",
+  "monitors": true,
   "options": [
-    {"name": "monitor", "type": "string", "default": "val/loss", "help": "The metric to watch"},
-    {"name": "mode", "type": "choice", "choices": ["min", "max"], "default": "min",
-     "help": "Whether lower or higher is better"},
+    {"name": "monitor", "type": "string", "default": "val/loss",
+     "help": "The metric to watch, in place of the run's --monitor"},
+    {"name": "mode", "type": "choice", "choices": ["min", "max"],
+     "help": "Whether lower or higher is better; by default what the metric declares"},
     {"name": "patience", "type": "int", "default": 3, "min": 0,
      "help": "Finish after this many validations in a row without improvement"},
     {"name": "min-delta", "type": "float", "default": 0, "min": 0,

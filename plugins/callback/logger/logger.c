@@ -1,6 +1,7 @@
 /* Writes metrics.jsonl, metrics.csv and the media folder. It is plain C and links only libc, as any
  * third party's plugin may. */
 #include <dshost/callback.h>
+#include <dshost/directory.h>
 #include <dshost/manifest.h>
 #include <errno.h>
 #include <stdlib.h>
@@ -109,7 +110,8 @@ static bool open_rewound(const Logger* logger, History* history, const char* pat
 }
 
 static dsh_error* start(Logger* logger, bool resumed) {
-  const char* directory = logger->run->directory;
+  const dsh_directory* held = logger->host->get_service(logger->host, DSH_DIRECTORY);
+  const char* directory = held->output;
   MediaFolder* media = &logger->media;
   if (!join_path(logger->path, directory, "metrics.jsonl") ||
       !join_path(logger->csv.path, directory, "metrics.csv") ||

@@ -3,6 +3,7 @@
 #include <dshost/replica.h>
 
 #include <dshost/sdk/courier.hpp>
+#include <dshost/sdk/directory.hpp>
 #include <dshost/sdk/plugin.hpp>
 #include <dshost/sdk/state.hpp>
 #include <random>
@@ -232,7 +233,7 @@ class Mlflow : public Plugin {
   }
 
   fs::path run_path_ = run().directory;  // only names the run
-  fs::path files_ = run().directory;     // every file is reached through it
+  fs::path files_ = output_directory(host());
   Courier::Seconds wait_{host().option<double>("wait")};
   std::string saved_run_;
   uint64_t saved_length_ = 0;

@@ -1,6 +1,7 @@
 // Adds up the loop's spans, and keeps a window of them as a trace.
 #include <algorithm>
 #include <chrono>
+#include <dshost/sdk/directory.hpp>
 #include <dshost/sdk/plugin.hpp>
 #include <fstream>
 #include <numeric>
@@ -102,7 +103,7 @@ class Profile : public Plugin {
   [[nodiscard]] int64_t steps() const { return run().progress->step - first_step_; }
 
   [[nodiscard]] std::filesystem::path folder() const {
-    return std::filesystem::path(run().directory) / "profile";
+    return dshost::output_directory(host()) / "profile";
   }
 
   std::optional<int64_t> trace_start_ = host().option<std::optional<int64_t>>("trace-start");

@@ -1,5 +1,6 @@
 #include "best.hpp"
 
+#include <dshost/sdk/checkpoint_link.hpp>
 #include <fstream>
 #include <nlohmann/json.hpp>
 
@@ -7,7 +8,8 @@ namespace dshost::progress {
 
 std::optional<Best> find_best(const std::filesystem::path& run_directory) {
   std::error_code absent;
-  Best best{.path = std::filesystem::canonical(run_directory / "checkpoints" / "best", absent)};
+  Best best{.path = std::filesystem::canonical(
+                follow_checkpoint_link(run_directory / "checkpoints" / "best"), absent)};
   if (absent) return std::nullopt;
 
   auto manifest = nlohmann::json::parse(std::ifstream(best.path / "manifest.json"), nullptr,

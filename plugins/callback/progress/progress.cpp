@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <dshost/sdk/directory.hpp>
 #include <dshost/sdk/plugin.hpp>
 #include <map>
 #include <sstream>
@@ -168,7 +169,7 @@ class Progress : public Plugin {
     console_.clear();
     const bool finished = (event.flags & DSH_FLAG_SUSPENDED) == 0;
     if (run().command != DSH_FIT) {
-      if (finished) console_.print({"results: " + printable(run().directory)});
+      if (finished) console_.print({"results: " + printable(directory_name())});
       return;
     }
     if (finished && first_step_) point_out_unknown_metrics();
@@ -189,8 +190,15 @@ class Progress : public Plugin {
     console_.print(totals);
     if (!metrics.empty()) console_.print(metrics);
 
-    console_.print({"run directory: " + printable(run().directory)});
-    if (const auto best = find_best(run().directory)) describe(*best);
+    console_.print({"run directory: " + printable(directory_name())});
+    if (const auto best = find_best(output_directory(host()))) describe(*best);
+  }
+
+  // As the user gave it, unless the directory has been moved since.
+  [[nodiscard]] std::string directory_name() const {
+    const std::filesystem::path held = output_directory(host());
+    std::error_code gone;
+    return equivalent(held, run().directory, gone) ? run().directory : canonical(held, gone);
   }
 
   void describe(const Best& best) const {

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <csignal>
 #include <cstdlib>
+#include <dshost/sdk/directory.hpp>
 #include <dshost/sdk/plugin.hpp>
 
 #include "controller.hpp"
@@ -68,7 +69,7 @@ class Slurm : public dshost::Plugin {
     if (!job_) return;
     name_ = name_of_job();
     placement->job_id = name_.c_str();
-    placement->restarted = job_->restarts > 0 ? 1 : 0;
+    placement->restarted = static_cast<int32_t>(job_->restarts);
     if (placement->is_placed != 0) return;
     const std::optional<slurm::Task> task =
         slurm::read_task(std::getenv, slurm::is_typed_into_task);
@@ -261,7 +262,8 @@ class Slurm : public dshost::Plugin {
   bool is_stuck() const {
     const int64_t step = run().progress->step;
     if (step > first_step_) return false;
-    const int64_t attempts = slurm::count_idle_attempt(run().directory, job_->id, step);
+    const int64_t attempts =
+        slurm::count_idle_attempt(dshost::output_directory(host()), job_->id, step);
     if (attempts <= host().option<int64_t>("idle-requeues")) return false;
     host().warn("not requeuing job " + job_->id + ": it is still at step " + std::to_string(step) +
                 " after " + std::to_string(attempts) + (attempts == 1 ? " start" : " starts") +

@@ -1,4 +1,6 @@
 // Writes rank 0's event files. Nothing that goes wrong with them fails the run.
+#include <dshost/directory.h>
+
 #include <array>
 #include <chrono>
 #include <dshost/sdk/media.hpp>
@@ -52,14 +54,10 @@ class TensorBoard : public MediaSink {
  private:
   void start(bool resumed) {
     // An evaluation of a training run writes to a folder in that run's directory.
-    const fs::path output = run().directory;
-    const auto given = host().setting<std::optional<std::string>>("run-dir");
-    std::error_code absent;
-    is_part_of_a_run_ =
-        run().command != DSH_FIT && given && fs::equivalent(*given, output.parent_path(), absent);
-    const fs::path root = is_part_of_a_run_ ? output.parent_path() : output;
-    fs::path path = root / "tensorboard";
-    if (is_part_of_a_run_) path /= output.filename();
+    const auto& directory = host().service<dsh_directory>(DSH_DIRECTORY);
+    is_part_of_a_run_ = std::string_view(directory.run) != directory.output;
+    fs::path path = fs::path(directory.run) / "tensorboard";
+    if (is_part_of_a_run_) path /= fs::path(run().directory).filename();
 
     const EventFolder folder(path);
     try {

@@ -35,6 +35,12 @@ class Table {
     return lengths_.empty() || !draws_up_to_.empty() ? nullptr : lengths_.data();
   }
   [[nodiscard]] bool has(const std::string& name) const { return columns_.contains(name); }
+  // In order of the tensors' names, with repeats.
+  [[nodiscard]] std::vector<std::filesystem::path> files() const {
+    std::vector<std::filesystem::path> paths;
+    for (const auto& [name, column] : columns_) paths.push_back(column.file.path());
+    return paths;
+  }
 
   // From now on, cuts that tensor's second dimension to each batch's longest sample.
   void trim(const std::string& name);

@@ -1,6 +1,7 @@
 // Samples from safetensors and .npy files.
 #include <array>
 #include <dshost/sdk/data.hpp>
+#include <dshost/sdk/data_files.hpp>
 #include <sstream>
 
 #include "table.hpp"
@@ -51,6 +52,7 @@ class Tensors final : public Data {
       throw UsageError(directory.string() + " holds neither " + name + ".safetensors nor " + name +
                        "/NAME.npy");
     }
+    for (const fs::path& file : table->files()) add_data_file(host(), file);
     std::istringstream names(host().option<std::optional<std::string>>("trim").value_or(""));
     for (std::string tensor; std::getline(names >> std::ws, tensor, ',');) {
       // Data to predict from often lacks the targets.

@@ -3,6 +3,7 @@
 #include <torch/nn/modules/conv.h>
 #include <torch/nn/modules/linear.h>
 
+#include <dshost/sdk/data_files.hpp>
 #include <dshost/sdk/model.hpp>
 
 #include "idx_file.hpp"
@@ -33,6 +34,7 @@ class FashionMnist : public dshost::Model {
     if (examples.labels.empty()) {
       examples = read_examples(host().option<std::string>("data"),
                                split == Split::kTrain ? "train" : "t10k");
+      for (const auto& file : examples.files) dshost::add_data_file(host(), file);
     }
     return static_cast<int64_t>(examples.labels.size());
   }

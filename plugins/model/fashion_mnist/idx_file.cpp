@@ -27,6 +27,8 @@ class IdxFile {
     }
   }
 
+  [[nodiscard]] const std::filesystem::path& path() const { return path_; }
+
   // The samples, each of which must have this shape.
   std::vector<uint8_t> read_samples(const std::vector<uint32_t>& shape) {
     if (read_number() != kUnsignedBytes + 1 + shape.size()) {
@@ -83,7 +85,8 @@ class IdxFile {
 Examples read_examples(const std::filesystem::path& directory, const std::string& stem) {
   IdxFile images(directory, stem + "-images-idx3-ubyte");
   IdxFile labels(directory, stem + "-labels-idx1-ubyte");
-  Examples examples{images.read_samples({kSide, kSide}), labels.read_samples({})};
+  Examples examples{
+      images.read_samples({kSide, kSide}), labels.read_samples({}), {images.path(), labels.path()}};
 
   const size_t count = examples.pixels.size() / kPixels;
   if (examples.labels.size() != count) {

@@ -15,6 +15,7 @@ inline constexpr int64_t kClasses = 10;
 struct Examples {
   std::vector<uint8_t> pixels;
   std::vector<uint8_t> labels;
+  std::vector<std::filesystem::path> files;
 };
 
 // `stem` is "train" or "t10k". Throws, naming the file and the fault.

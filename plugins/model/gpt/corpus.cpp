@@ -75,9 +75,11 @@ void Corpus::check_text() {
   if (format_ == Format::kLines && (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF"))) {
     refuse("it is UTF-16; convert it with iconv -f UTF-16 -t UTF-8");
   }
-  if (text.substr(0, kBytesGlancedAt).find('\0') != std::string_view::npos) {
-    doubt_ = "has zero bytes, as text does not; if it holds token ids, pass --model.format tokens";
-  }
+}
+
+bool Corpus::is_binary_read_as_text() const {
+  return format_ != Format::kTokens &&
+         file_.text().substr(0, kBytesGlancedAt).find('\0') != std::string_view::npos;
 }
 
 // The file has no header, and a wrong reading would train without complaint, on nonsense.

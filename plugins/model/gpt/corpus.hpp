@@ -28,6 +28,7 @@ class Corpus {
   [[nodiscard]] const std::filesystem::path& path() const { return file_.path(); }
   [[nodiscard]] int64_t size() const { return std::ssize(lengths_); }
   [[nodiscard]] std::span<const int32_t> lengths() const { return lengths_; }
+  [[nodiscard]] bool is_binary_read_as_text() const;
   // Why the file may not be read as the user meant it to be, or nothing.
   [[nodiscard]] const std::string& doubt() const { return doubt_; }
 

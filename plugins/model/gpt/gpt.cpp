@@ -194,6 +194,8 @@ DSHOST_PLUGIN(Gpt, {
      "help": "Windows of bytes, a line a sample, or windows of little-endian token ids"},
     {"name": "token-bits", "type": "choice", "choices": ["auto", "16", "32", "64"],
      "default": "auto", "help": "The width of a token id; auto tells it from each file's contents"},
+    {"name": "binary", "type": "bool", "default": false, "alters-result": false,
+     "help": "Read a file with zero bytes as bytes or lines, although it is no text"},
     {"name": "val-fraction", "type": "float", "default": 0.05, "min": 0, "max": 1,
      "help": "The share of the samples, at the file's end, kept for validation and test"},
     {"name": "val-data", "type": "path", "help": "A file for validation and test, in its place"},

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <dshost/sdk/data_files.hpp>
 #include <numeric>
 
 namespace gpt {
@@ -15,6 +16,7 @@ int64_t Samples::open(Split split) {
   } else {
     held_out_ = held_out_part();
   }
+  dshost::add_data_file(host_, part_of(split).corpus->path());
   return part_of(split).count;
 }
 
@@ -58,6 +60,12 @@ Corpus Samples::read(const std::string& path) const {
     token_bits = std::stoi(stated);
   }
   Corpus corpus(path, format_, token_bits, window_, vocabulary_);
+  if (corpus.is_binary_read_as_text() && !host_.option<bool>("binary")) {
+    throw dshost::UsageError(
+        path +
+        " has zero bytes, so it is not UTF-8 text. If it holds token ids, pass --model.format "
+        "tokens; to train on its bytes as they are, pass --model.binary");
+  }
   if (!corpus.doubt().empty()) host_.warn(path + " " + corpus.doubt());
   return corpus;
 }

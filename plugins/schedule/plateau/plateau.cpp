@@ -80,10 +80,12 @@ class Plateau : public dshost::MetricFollower<dshost::Schedule> {
 
 DSHOST_PLUGIN(Plateau, {
   "name": "plateau", "kind": "schedule", "help": "Cuts the rate when a metric stops improving",
+  "monitors": true,
   "options": [
-    {"name": "monitor", "type": "string", "default": "val/loss", "help": "The metric to watch"},
-    {"name": "mode", "type": "choice", "choices": ["min", "max"], "default": "min",
-     "help": "Whether lower or higher is better"},
+    {"name": "monitor", "type": "string", "default": "val/loss",
+     "help": "The metric to watch, in place of the run's --monitor"},
+    {"name": "mode", "type": "choice", "choices": ["min", "max"],
+     "help": "Whether lower or higher is better; by default what the metric declares"},
     {"name": "factor", "type": "float", "default": 0.1, "min": 0, "max": 1,
      "help": "What each cut multiplies the rate by"},
     {"name": "patience", "type": "int", "default": 10, "min": 0,

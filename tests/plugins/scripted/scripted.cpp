@@ -48,6 +48,7 @@ class Scripted : public dshost::Plugin {
 
 DSHOST_PLUGIN(Scripted, {
   "name": "scripted", "kind": "callback", "help": "Given scores and accidents, for tests",
+  "metrics": {"score": "min"},
   "options": [
     {"name": "name", "type": "string", "default": "val/score", "help": "The metric to log"},
     {"name": "scores", "type": "string", "default": "",

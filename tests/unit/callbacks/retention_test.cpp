@@ -46,6 +46,21 @@ TEST(Judge, KeepsTheNewestTheBestAndThePermanent) {
   EXPECT_EQ(verdict.best, 2);
 }
 
+TEST(Judge, KeepsARecoverySaveOnlyUntilALaterOneCanResume) {
+  const Retention rules{.newest = 2, .recovery = {3, 4}};
+  EXPECT_EQ(judge(rules, {{1}, {2}, {3}, {4}}, 4).remove, Steps{3});
+  EXPECT_EQ(judge(rules, {{1}, {2}, {4}, {5, false}}, 5).remove, Steps{1});
+  EXPECT_EQ(judge(rules, {{1}, {2}, {4}, {5}}, 5).remove, (Steps{1, 4}));
+}
+
+TEST(Progressions, HoldEvenlySpacedStepsInConstantSpace) {
+  Steps steps{3, 7};
+  for (int64_t step = 10; step <= 100'000; step += 10) steps.push_back(step);
+  steps.push_back(100'001);
+  EXPECT_LE(to_progressions(steps).size(), 9);
+  EXPECT_EQ(from_progressions(to_progressions(steps)), steps);
+}
+
 TEST(Judge, RemovesNothingWhenAllAreKept) {
   EXPECT_EQ(judge({.newest = Retention::kAll}, {{1}, {2}, {3}}, 3).remove, Steps{});
 }

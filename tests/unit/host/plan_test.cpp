@@ -31,6 +31,7 @@ constexpr std::array kPlugins{
     R"({"name": "sharded", "kind": "strategy",
         "aliases": {"zero1": {"stage": 1}, "zero2": {"stage": 2}},
         "options": [{"name": "stage", "type": "int", "default": 3}]})",
+    R"({"name": "ckpt", "kind": "callback"})",
     R"({"name": "progress", "kind": "callback", "options": [{"name": "every", "type": "int"}]})",
     R"({"name": "logger", "kind": "callback", "options": [
         {"name": "token", "type": "string", "secret": true}]})",

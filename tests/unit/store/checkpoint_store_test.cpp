@@ -1,3 +1,4 @@
+#include "core/store/checkpoint_index.hpp"
 #include "core/store/manifest.hpp"
 #include "tests/unit/store/fixture.hpp"
 
@@ -99,7 +100,7 @@ TEST_F(Store, ListsOnlyThisRunsSoundCheckpoints) {
   spill(store.path_of(30) / kManifestName, "{");
   fs::copy(store.path_of(4), store.path_of(5), fs::copy_options::recursive);
   std::vector<int64_t> steps;
-  for (const Checkpoint& checkpoint : store.list("run")) steps.push_back(checkpoint.info().step);
+  for (const auto& [step, reasons] : store.list("run")) steps.push_back(step);
   EXPECT_THAT(steps, ElementsAre(4, 100));
 }
 
@@ -113,12 +114,36 @@ TEST_F(Store, ReplacesAStep) {
   EXPECT_EQ(last(), "step-00000001");
 }
 
+TEST_F(Store, KeepsACheckpointWhileItHasAReader) {
+  for (const int64_t step : {1, 2}) save(step);
+  CheckpointIndex index(store, "run");
+  std::optional<TensorSet> weights = Checkpoint(store.path_of(1)).section("model");
+  index.remove(1);
+  EXPECT_FALSE(index.checkpoints().contains(1));
+  EXPECT_TRUE(fs::exists(store.path_of(1)));
+
+  weights.reset();
+  save(3);
+  index.add(3, DSH_REQUEST_SAVE);
+  EXPECT_THAT(names(), ElementsAre("last", "step-00000002", "step-00000003"));
+}
+
+TEST_F(Store, TheIndexReadsNoManifestTwice) {
+  for (const int64_t step : {1, 2, 3}) save(step);
+  CheckpointIndex index(store, "run");
+  spill(store.path_of(2) / kManifestName, "{");
+  index.remove(1);
+  index.link("best", 2);
+  EXPECT_EQ(index.checkpoints().size(), 2);
+  EXPECT_THROW(index.remove(3), std::invalid_argument);
+}
+
 TEST_F(Store, RemovesACheckpointWithItsLinks) {
   save(1);
   save(2);
   store.link("best", 2);
   store.link("first", 1);
-  store.remove(2);
+  EXPECT_TRUE(store.remove(2, store.links()));
   EXPECT_THAT(names(), ElementsAre("first", "last", "step-00000001"));
   EXPECT_EQ(last(), "step-00000001");
 }

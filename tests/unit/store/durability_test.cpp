@@ -46,7 +46,7 @@ class Durability : public StoreTest {
       save(info_of(step), static_cast<float>(step));
       store.link("best", step);
       for (const auto& [older, path] : find_steps(folder)) {
-        if (older < step) store.remove(older);
+        if (older < step && !store.remove(older, {"best"})) return false;
       }
     }
   }

@@ -130,8 +130,11 @@ class Command:
         rows = self._ask("--dry-run", values).split("\n")
         by_site = [row.split()[:2] for row in rows if row.endswith(SITE_MARK)]
         # To give a plugin an option is to ask for the plugin.
-        by_user = (row for row in rows if not row.endswith(SITE_MARK) and MODEL_MARK not in row)
+        by_user = [row for row in rows if not row.endswith(SITE_MARK) and MODEL_MARK not in row]
         configured = {row.partition(".")[0] for row in by_user}
+        wants_ckpt = "ckpt" in configured or any(
+            r.split()[:2] == ["plugin", "ckpt"] for r in by_user
+        )
         dropped = {key for key, _ in by_site} - {"accelerator"}
         own = {key: value for key, value in settings.items() if key not in dropped}
         # A site may leave out the default callbacks; a user who does so shows in no-plugin.
@@ -139,6 +142,7 @@ class Command:
             name
             for name in settings["plugin"]
             if name not in ("progress", "logger")
+            and (name != "ckpt" or wants_ckpt)
             and (["plugin", name] not in by_site or name in configured)
         ]
         own["no-plugin"] = [

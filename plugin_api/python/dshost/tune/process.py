@@ -73,7 +73,7 @@ def try_lock(file: BinaryIO) -> bool:
     except BlockingIOError:
         return False
     except OSError:
-        pass  # Some cluster file systems are mounted without locks; dshost warns of that.
+        pass  # Some cluster file systems have no locks. dshost's own does without them.
     return True
 
 

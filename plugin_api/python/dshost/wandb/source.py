@@ -35,7 +35,7 @@ def is_in_use(directory: Path) -> bool | None:
     To try the lock itself could turn away a run that is starting at that moment.
     """
     lock = directory / ".lock"
-    match read_bytes(lock).decode(errors="replace").split():
+    match read_bytes(lock).decode(errors="replace").partition("\n")[0].split():
         case ["pid", pid, "on", host] if pid.isdigit():
             if host != socket.gethostname():
                 return None

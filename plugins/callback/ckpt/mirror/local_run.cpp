@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <array>
+#include <dshost/sdk/checkpoint_link.hpp>
 #include <fstream>
 #include <nlohmann/json.hpp>
 #include <random>
@@ -197,7 +198,7 @@ std::optional<fs::path> find_set_aside(const fs::path& run_dir, const Checkpoint
 }
 
 std::optional<int64_t> find_best(const fs::path& run_dir) {
-  const fs::path link = run_dir / "checkpoints" / "best";
+  const fs::path link = follow_checkpoint_link(run_dir / "checkpoints" / "best");
   const auto described = describe(link);
   return described && is_whole(link, described->second) ? std::optional(described->first)
                                                         : std::nullopt;

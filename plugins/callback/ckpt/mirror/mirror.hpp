@@ -4,6 +4,7 @@
 #include <dshost/replica.h>
 
 #include <dshost/sdk/courier.hpp>
+#include <dshost/sdk/directory.hpp>
 
 #include "restore.hpp"
 #include "uploader.hpp"
@@ -54,7 +55,7 @@ class Mirror {
   std::optional<std::string> address_ = host_.option<std::optional<std::string>>("mirror");
   std::optional<std::string> named_ = host_.option<std::optional<std::string>>("mirror-run");
   std::optional<double> wait_ = host_.option<std::optional<double>>("mirror-wait");
-  std::filesystem::path run_dir_ = run_.directory;  // the only way to the run's files
+  std::filesystem::path run_dir_ = output_directory(host_);
   std::filesystem::path scratch_ = run_dir_ / ".mirror";
   Identity identity_;
   bool resumes_from_best_ = false;

@@ -60,6 +60,9 @@ std::string last_words(const std::string& log) {
   return entry;
 }
 
+// Paths in the run directory are valid only in this process; see dshost/directory.h.
+std::string for_another_process(const fs::path& path) { return fs::weakly_canonical(path); }
+
 class Rclone : public Destination {
  public:
   Rclone(std::string remote, fs::path scratch, std::stop_token stop)
@@ -78,11 +81,11 @@ class Rclone : public Destination {
   }
 
   void upload(const fs::path& from, const std::string& folder, const Files& files) override {
-    copy(from, remote_ + folder, files);
+    copy(for_another_process(from), remote_ + folder, files);
   }
 
   void download(const std::string& folder, const fs::path& to, const Files& files) override {
-    copy(remote_ + folder, to, files);
+    copy(remote_ + folder, for_another_process(to), files);
   }
 
   void remove(const std::string& folder, const Files& files) override {
@@ -121,7 +124,7 @@ class Rclone : public Destination {
     std::string lines;
     for (const auto& [name, size] : files) lines += name + "\n";
     write_text(scratch_ / "files", lines);
-    return "--files-from-raw=" + (scratch_ / "files").string();
+    return "--files-from-raw=" + for_another_process(scratch_ / "files");
   }
 
   std::string run(Words words, const Words& paths, bool may_be_absent = false) const {

@@ -189,12 +189,13 @@ class Fetcher {
     fs::rename(inbox_ / from, request_.target / to);
   }
 
-  // The plugin makes the link again at the start, so a file system without links loses little.
   void link_best() const {
-    fs::create_directories(request_.target / "checkpoints");
-    std::error_code refused;
-    fs::create_directory_symlink(numbered("step", *catalog_.best),
-                                 request_.target / "checkpoints" / "best", refused);
+    const fs::path link = request_.target / "checkpoints" / "best";
+    const std::string name = numbered("step", *catalog_.best);
+    fs::create_directories(link.parent_path());
+    std::error_code unsupported;
+    fs::create_directory_symlink(name, link, unsupported);
+    if (unsupported) write_text(link, name + "\n");
   }
 
   static fs::path path_of(int64_t step) { return fs::path("checkpoints") / numbered("step", step); }

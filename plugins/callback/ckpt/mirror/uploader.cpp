@@ -166,8 +166,12 @@ void Uploader::judge_checkpoints(const Orders& orders) {
   }
   std::vector<Stored> stored;
   for (const auto& [step, checkpoint] : both) stored.push_back({step, checkpoint.resumable});
-  for (const int64_t step : judge(orders.rules, stored, orders.committed).remove)
-    doomed_.insert(step);
+  // The rules name only the latest recovery saves, and a mirror that lags holds an earlier one.
+  Retention rules = orders.rules;
+  recovery_.insert(rules.recovery.begin(), rules.recovery.end());
+  std::erase_if(recovery_, [&](int64_t step) { return !both.contains(step); });
+  rules.recovery.assign(recovery_.begin(), recovery_.end());
+  for (const int64_t step : judge(rules, stored, orders.committed).remove) doomed_.insert(step);
 }
 
 void Uploader::look_again_at(int64_t step) {

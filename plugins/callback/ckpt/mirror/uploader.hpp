@@ -82,6 +82,7 @@ class Uploader {
   Checkpoints local_;
   std::set<int64_t> missing_;  // from the mirror
   std::set<int64_t> doomed_;   // by retention
+  std::set<int64_t> recovery_;
   std::set<std::string> missing_media_;
   Files litter_;  // to delete once the published catalog no longer names it
   Files placeholder_;

@@ -1,0 +1,19 @@
+// Names the files that a split is read from, so that a change to them is noticed. Needs no
+// LibTorch.
+#pragma once
+
+#include <dshost/data_files.h>
+
+#include <dshost/sdk/host.hpp>
+#include <filesystem>
+
+namespace dshost {
+
+// Call it from `open`. Pass no flags for a file that is opened anew for each batch.
+inline void add_data_file(const Host& host, const std::filesystem::path& path,
+                          uint32_t flags = DSH_FILE_OPENED_ONCE) {
+  const auto& files = host.service<dsh_data_files>(DSH_DATA_FILES);
+  host.check(files.add(&files, path.c_str(), flags));
+}
+
+}  // namespace dshost
