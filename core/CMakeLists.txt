@@ -1,16 +1,18 @@
-add_subdirectory(sampler)
-add_subdirectory(store)
-add_subdirectory(media)
+dshost_add_folders(*)
 
-file(GLOB loop_sources CONFIGURE_DEPENDS loop/*.cpp)
-add_library(dshost_core MODULE entry.cpp options.cpp ${loop_sources})
+# All that needs LibTorch. The tests link it too, and run it without a host.
+file(GLOB sources CONFIGURE_DEPENDS
+  loop/*.cpp resume/*.cpp step/*.cpp model/*.cpp data/*.cpp media/media_*.cpp run/*.cpp)
+add_library(dshost_loop OBJECT ${sources})
+target_precompile_headers(dshost_loop PRIVATE <ATen/core/Tensor.h> <nlohmann/json.hpp> <filesystem>)
+target_include_directories(dshost_loop SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
+target_link_libraries(dshost_loop
+  PUBLIC dshost_media dshost_sampler dshost_store LibTorch::cpu
+  PRIVATE dshost_version ${XXHASH_LIBRARY} Threads::Threads)
+
+add_library(dshost_core MODULE entry.cpp options.cpp)
 set_target_properties(dshost_core PROPERTIES
   OUTPUT_NAME dshost-core
   LIBRARY_OUTPUT_DIRECTORY ${DSHOST_CORE_DIRECTORY})
-set_source_files_properties(loop/continuity.cpp PROPERTIES
-  COMPILE_DEFINITIONS DSHOST_VERSION="${PROJECT_VERSION}")
-target_precompile_headers(dshost_core PRIVATE <ATen/core/Tensor.h> <nlohmann/json.hpp> <filesystem>)
-target_include_directories(dshost_core SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
-target_link_libraries(dshost_core PRIVATE
-  dshost_media dshost_sampler dshost_store LibTorch::cpu ${XXHASH_LIBRARY} Threads::Threads)
+target_link_libraries(dshost_core PRIVATE dshost_loop)
 target_link_options(dshost_core PRIVATE LINKER:-z,defs)

@@ -1,30 +1,11 @@
 // The core library's one export: runs a job in one rank.
-#include "core/job.hpp"
-#include "core/loop/commands.hpp"
+#include "core/job/job.hpp"
+#include "core/loop/session.hpp"
 
 namespace dshost {
 namespace {
 
-// The services stand before any plugin is created, so that a constructor can look them up.
-struct Rank {
-  explicit Rank(const Job& job) : context(job), network(context), writer(context) {}
-
-  int run() {
-    context.start();
-    const int status = context.run().command == DSH_FIT ? fit(context, network, writer)
-                                                        : evaluate(context, network);
-    // Rank 0 holds the store, and must not go while another rank may still need it.
-    context.ranks().barrier();
-    context.plugins.destroy_all();
-    return status;
-  }
-
-  Context context;
-  Network network;
-  CheckpointWriter writer;
-};
-
-void report(const Job& job, Rank* rank, const std::string& text) {
+void report(const Job& job, Session* session, const std::string& text) {
   // LibTorch's errors carry a backtrace, which belongs in the log.
   std::string message = text.substr(0, text.find("\nException raised from "));
   if (message.size() != text.size()) Host(job.host).debug(text);
@@ -38,9 +19,7 @@ void report(const Job& job, Rank* rank, const std::string& text) {
     break;
   }
   job.status->record_failure(message, monotonic_ns());
-  if (rank == nullptr) return;
-  rank->context.events.report_failure(message);
-  rank->writer.finish_quietly();
+  if (session != nullptr) session->fail(message);
 }
 
 }  // namespace
@@ -49,15 +28,15 @@ void report(const Job& job, Rank* rank, const std::string& text) {
 extern "C" __attribute__((visibility("default"))) int dshost_core_run(const dshost::Job& job) {
   // It is never destroyed: after a failure, plugins and collectives could wait for ever to wind
   // down.
-  dshost::Rank* rank = nullptr;
+  dshost::Session* session = nullptr;
   try {
-    rank = new dshost::Rank(job);
-    return rank->run();
+    session = new dshost::Session(job, dshost::read_config(job));
+    return session->run();
   } catch (const dshost::UsageError& error) {
-    dshost::report(job, rank, error.what());
+    dshost::report(job, session, error.what());
     return dshost::kExitUsage;
   } catch (const std::exception& error) {
-    dshost::report(job, rank, error.what());
+    dshost::report(job, session, error.what());
     return dshost::kExitFailed;
   }
 }

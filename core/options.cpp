@@ -9,11 +9,11 @@ DSH_MANIFEST({
   "name": "core", "kind": "core", "help": "The training loop",
   "options": [
     {"name": "devices", "type": "int", "min": 1, "max": 1024, "alters-result": false,
-     "help": "Ranks on this node"},
+     "per-node": true, "help": "Ranks on this node"},
     {"name": "accelerator", "type": "string", "default": "auto", "alters-result": false,
      "help": "cpu, cuda, or auto: cuda if there is a GPU"},
     {"name": "threads", "type": "int", "min": 1, "max": 4096, "alters-result": false,
-     "help": "Threads a rank; by default the ranks share the cores equally"},
+     "per-node": true, "help": "Threads a rank; by default the ranks share the cores equally"},
     {"name": "run-dir", "type": "path", "alters-result": false,
      "help": "Where the run is kept; runs/MODEL/ID by default"},
     {"name": "timeout", "type": "duration", "default": 600, "min": 0.1, "max": 1e7,
@@ -106,12 +106,15 @@ DSH_MANIFEST({
      "help": "Steps between rows of training metrics"},
 
     {"name": "resume", "type": "string", "default": "auto", "alters-result": false,
-     "transient": true, "help": "auto, never, best, last or a checkpoint's path"},
+     "transient": true, "per-node": true, "help": "auto, never, best, last or a checkpoint's path"},
     {"name": "allow-changes", "type": "bool", "default": false, "alters-result": false,
      "transient": true, "help": "Go on although the data, or settings that alter the result, have changed"},
     {"name": "init-from", "type": "path",
      "help": "Start from the weights of a checkpoint or of safetensors files"},
     {"name": "init-partial", "type": "bool", "default": false,
-     "help": "Let --init-from skip weights that are missing, extra or of another shape"}
+     "help": "Let --init-from skip weights that are missing, extra or of another shape"},
+    {"name": "max-restarts", "type": "int", "default": 0, "min": 0, "alters-result": false,
+     "per-node": true,
+     "help": "After a failure, start the ranks again from the last checkpoint this many times"}
   ]
 });

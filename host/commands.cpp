@@ -3,27 +3,19 @@
 #include <cstdlib>
 #include <iostream>
 
-#include "core/job.hpp"
-#include "core/store/commands.hpp"
+#include "core/job/job.hpp"
+#include "host/base/log.hpp"
 #include "host/check/check.hpp"
 #include "host/check/probe.hpp"
+#include "host/ckpt/ckpt_command.hpp"
 #include "host/completion/completion.hpp"
-#include "host/launcher.hpp"
+#include "host/launch/launcher.hpp"
 #include "host/listing.hpp"
-#include "host/log.hpp"
 #include "host/new/project.hpp"
-#include "host/nodes.hpp"
-#include "host/plan.hpp"
+#include "host/plan/plan_text.hpp"
 
 namespace dshost::host {
 namespace {
-
-const char* plugin_path() { return std::getenv("DSHOST_PLUGIN_PATH"); }
-
-Registry scan_plugins(const CommandLine& line) {
-  return plugins_in_reach(line.values("plugin-dir"), Installation::of_this_program(),
-                          plugin_path());
-}
 
 void refuse_other_flags(const CommandLine& line) {
   const Names allowed_flags = flag_names(line.command);
@@ -47,7 +39,7 @@ std::string checked_operand(const CommandLine& line) {
 std::string list_plugins(const CommandLine& line) {
   const std::string filter = checked_operand(line);
   const Names kinds = line.values("kind");
-  const Registry registry = scan_plugins(line);
+  const Registry registry = plugins_in_reach(line);
   const auto files = matching_plugins(registry, filter,
                                       kinds.empty() ? std::nullopt : std::optional(kinds.back()));
   if (line.has("json")) return plugin_json(files);
@@ -57,7 +49,7 @@ std::string list_plugins(const CommandLine& line) {
 
 std::string help(const CommandLine& line) {
   const std::string topic = checked_operand(line);
-  const Registry registry = scan_plugins(line);
+  const Registry registry = plugins_in_reach(line);
   if (topic == "check") return check_help();
   if (topic.empty() || (contains(all_commands(), topic) && !registry.find(topic))) {
     return general_help(registry);
@@ -67,7 +59,7 @@ std::string help(const CommandLine& line) {
 
 // --help adds the options of the plugins that the rest of the line names.
 std::string help_flag(const CommandLine& line) {
-  const Registry registry = scan_plugins(line);
+  const Registry registry = plugins_in_reach(line);
   std::string text = line.command == "check" ? check_help() : general_help(registry);
   for (const Names& references : {line.values("plugin"), line.operands}) {
     for (const std::string& reference : references) {
@@ -78,24 +70,25 @@ std::string help_flag(const CommandLine& line) {
   return text;
 }
 
-Request request_for(const CommandLine& line) {
-  return read_request(line, Installation::of_this_program(), plugin_path());
-}
-
+// No scheduler is asked, since that would run a plugin's code.
 std::string preview(const CommandLine& line) {
-  const Plan plan =
-      make_plan(request_for(line), Machine::probe(), read_placement(line, std::getenv));
+  const Request request = read_request(line);
+  const Machine machine = Machine::probe();
+  const std::optional<Placement> placement = read_placement(line, std::getenv);
+  const Plan draft = make_plan(request, machine, placement);
+  const auto job_run = job_directory(draft, draft.topology.placement);
+  const Plan plan = job_run.empty() ? draft : make_plan(request, machine, placement, job_run);
   for (const std::string& warning : plan.warnings) report(DSH_LOG_WARNING, warning);
   return line.has("print-config") ? plan.settings.config_json() : describe_plan(plan);
 }
 
 std::string new_project(const CommandLine& line) {
   refuse_other_flags(line);
-  return write_project(line.operands, scan_plugins(line));
+  return write_project(line.operands, plugins_in_reach(line));
 }
 
 std::string complete(const CommandLine& line) {
-  const Names names = completions(line.operands, Installation::of_this_program(), plugin_path());
+  const Names names = completions(line.operands);
   return names.empty() ? "" : join(names, "\n") + "\n";
 }
 
@@ -105,7 +98,7 @@ using Printer = std::string (*)(const CommandLine&);
 Printer printer_for(const CommandLine& line) {
   if (line.has("help")) return help_flag;
   if (line.has("version")) {
-    return [](const CommandLine& given) { return version_text(scan_plugins(given)); };
+    return [](const CommandLine& given) { return version_text(plugins_in_reach(given)); };
   }
   if (line.command == "help") return help;
   if (line.command == "plugins") return list_plugins;
@@ -125,14 +118,14 @@ int dispatch(const std::string& program, const Names& arguments, const StopSigna
     std::cout << printer(line);
   } else if (line.command == "ckpt") {
     signals.stand_down();
-    status = store::run_ckpt_command(line.operands, std::cout);
+    status = run_ckpt_command(line.operands, std::cout);
   } else if (line.command == "check") {
-    status = check::run_check(line, scan_plugins(line), signals, std::cout);
+    status = check::run_check(line, plugins_in_reach(line), signals, std::cout);
     signals.stand_down();  // only now, so that its runs are ended and removed first
   } else if (line.command == "check-probe") {
     return check::run_probe(program, line.operands, signals);
   } else {
-    return launch(program, request_for(line), signals);
+    return launch(program, read_request(line), signals);
   }
   if (!std::cout.flush()) throw_errno("cannot write to standard output");
   return status;

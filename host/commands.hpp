@@ -2,8 +2,8 @@
 
 #include <string>
 
-#include "host/signals.hpp"
-#include "host/text.hpp"
+#include "host/base/signals.hpp"
+#include "host/base/text.hpp"
 
 namespace dshost::host {
 

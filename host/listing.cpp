@@ -5,9 +5,10 @@
 #include <sstream>
 #include <tuple>
 
-#include "host/command_line.hpp"
-#include "host/error.hpp"
-#include "host/version/version.hpp"
+#include "core/job/version.hpp"
+#include "host/base/error.hpp"
+#include "host/check/check.hpp"
+#include "host/config/command_line.hpp"
 
 namespace dshost::host {
 namespace {
@@ -56,10 +57,10 @@ Names alias_names(const Manifest& manifest) {
 std::string entry(const std::string& term, const std::string& description) {
   std::string text;
   std::string line = "  " + term;
-  std::istringstream words(description);
   bool is_first = true;
-  for (std::string word; words >> word; is_first = false) {
-    if (is_first ? line.size() >= kHelpColumn : line.size() + word.size() >= kLineWidth) {
+  for (const std::string& word : split_words(description)) {
+    if (std::exchange(is_first, false) ? line.size() >= kHelpColumn
+                                       : line.size() + word.size() >= kLineWidth) {
       text += std::exchange(line, "") + "\n";
     }
     line.resize(std::max(kHelpColumn, line.size() + 1), ' ');
@@ -155,7 +156,8 @@ std::string general_help(const Registry& registry) {
 }
 
 std::string check_help() {
-  return kCheckUsage + check_flags_help() + "\n" + entry("CHECK", "is " + either(check_names()));
+  return kCheckUsage + check_flags_help() + "\n" +
+         entry("CHECK", "is " + either(check::check_names()));
 }
 
 std::string plugin_help(const PluginFile& file) {
@@ -178,9 +180,11 @@ std::string plugin_help(const PluginFile& file) {
 
 std::string version_text(const Registry& registry) {
   const Manifest& core = registry.core()->manifest;
-  const bool has_cuda = !cuda_version().empty() && contains(registry.names(), "cuda");
-  return "dshost " DSHOST_VERSION " (plugin ABI " + core.abi() + ", LibTorch " + core.libtorch() +
-         (has_cuda ? ", CUDA " + std::string(cuda_version()) : ", no CUDA") + ")\n";
+  const bool has_cuda =
+      !std::string_view(DSHOST_CUDA_VERSION).empty() &&
+      std::ranges::any_of(registry.files(), &Manifest::uses_gpus, &PluginFile::manifest);
+  return std::string("dshost ") + kVersion + " (plugin ABI " + core.abi() + ", LibTorch " +
+         core.libtorch() + (has_cuda ? ", CUDA " DSHOST_CUDA_VERSION : ", no CUDA") + ")\n";
 }
 
 }  // namespace dshost::host

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "host/registry.hpp"
+#include "host/registry/registry.hpp"
 
 namespace dshost::host {
 

@@ -67,9 +67,9 @@ if(CPACK_GENERATOR STREQUAL "DEB")
   set(CPACK_DEBIAN_MAIN_PACKAGE_CONTROL_EXTRA ${CMAKE_CURRENT_LIST_DIR}/conffiles)
 
   set(CPACK_DEBIAN_SDK_PACKAGE_SHLIBDEPS OFF)
-  # Few of the SDK's headers include the last three.
+  # Few of the SDK's headers include the last four.
   set(CPACK_DEBIAN_SDK_PACKAGE_RECOMMENDS
-    "g++, cmake, make, pkgconf, libgloo-dev, libzip-dev, nlohmann-json3-dev")
+    "g++, cmake, make, pkgconf, libboost-dev, libgloo-dev, libzip-dev, nlohmann-json3-dev")
 else()
   # No system that uses RPM has Debian's versions of Boost, spdlog and the rest.
   list(APPEND CPACK_COMPONENTS_ALL carried)

@@ -3,20 +3,28 @@
 
 #include <optional>
 
-#include "core/loop/limits.hpp"
-#include "core/loop/loader.hpp"
-#include "core/loop/model_call.hpp"
+#include "core/data/loader.hpp"
 #include "core/loop/predictions.hpp"
+#include "core/model/model_call.hpp"
+#include "core/run/metric_log.hpp"
+#include "core/run/progress.hpp"
+#include "core/run/request_exchange.hpp"
 
 namespace dshost {
 
 class Evaluator {
  public:
-  Evaluator(Context& context, Network& network, DataSource& data, int32_t split);
+  struct Uses {
+    const Ranks& ranks;
+    Events& events;
+    Progress& progress;
+    RequestExchange& exchange;
+    MetricLog& metric_log;
+    ModelWeights& weights;
+    ModelRunner& model;
+  };
 
-  static BatchLimit batch_limit(const Settings& settings, int32_t split) {
-    return {settings, "limit-" + split_name(split) + "-batches"};
-  }
+  Evaluator(const Uses& uses, const Config& config, DataSource& data, int32_t split);
 
   // Collective. Records the metrics, unless the run must suspend first: then it returns false.
   bool evaluate(uint32_t row_flags, Predictions* predictions = nullptr);
@@ -28,11 +36,12 @@ class Evaluator {
 
  private:
   std::optional<Row> run(std::optional<int64_t> limit, uint32_t flags, Predictions* predictions);
+  void run_batches(dsh_event& event, std::optional<int64_t> limit, Meters& meters,
+                   Predictions* predictions);
   void run_batch(const Batch& batch, Meters& meters, Predictions* predictions);
 
-  Context* context_;
-  Network* network_;
-  ModelRunner model_;
+  Uses uses_;
+  uint64_t seed_;
   Loader loader_;
   std::optional<int64_t> limit_;
   int64_t samples_seen_ = 0;

@@ -1,105 +1,113 @@
-#include "core/job.hpp"
-#include "core/loop/commands.hpp"
-#include "core/loop/conclusion.hpp"
-#include "core/loop/continuity.hpp"
+// The command `fit`, from its set-up to its last file.
 #include "core/loop/fit_loop.hpp"
-#include "core/loop/media.hpp"
-#include "core/loop/plugin_state.hpp"
-#include "core/loop/replicas.hpp"
-#include "core/loop/start.hpp"
-#include "core/loop/weight_files.hpp"
-#include "core/store/run_files.hpp"
+#include "core/loop/session.hpp"
+#include "core/model/weight_files.hpp"
+#include "core/resume/conditions.hpp"
+#include "core/resume/plugin_state.hpp"
+#include "core/resume/start.hpp"
+#include "core/run/generators.hpp"
 
 namespace dshost {
+namespace {
 
-using nlohmann::json;
-
-int fit(Context& context, Network& network, CheckpointWriter& writer) {
-  context.plugins.media().connect(context);
-  // An earlier run here stays as it is until this one is sure to start.
-  const RunDirectory directory(context);
-  Restored restored = restore_from_replicas(context, directory);
-  if (context.leads()) writer.store().recover();
-  const bool claims_early =
-      context.leads() && directory.is_unused() && !directory.resumes_by_name();
-  if (claims_early) writer.set_run_id(directory.claim_for_training(nullptr));
-
-  DataSource data(context);
-  const int64_t samples = data.open(DSH_SPLIT_TRAIN);
-  if (samples == 0)
+// By split. Validation data that is empty or turned off is left out.
+std::map<int32_t, DataDescription> open_splits(DataSource& data, const LoopConfig& config) {
+  if (data.open(DSH_SPLIT_TRAIN) == 0) {
     throw std::runtime_error("'" + data.instance().name + "' has no training samples");
-  const bool validates = !Evaluator::batch_limit(context.settings, DSH_SPLIT_VAL).is_zero() &&
-                         data.open(DSH_SPLIT_VAL) != 0;
-
+  }
+  const bool validates =
+      !config.batch_limits[DSH_SPLIT_VAL].is_zero() && data.open(DSH_SPLIT_VAL) != 0;
   std::map<int32_t, DataDescription> splits{{DSH_SPLIT_TRAIN, data.describe(DSH_SPLIT_TRAIN)}};
   if (validates) splits[DSH_SPLIT_VAL] = data.describe(DSH_SPLIT_VAL);
+  return splits;
+}
 
-  context.events.enter(Activity::kRestoring);
-  json conditions = describe_conditions(context, splits);
-  auto [already_finished, checkpoint] = agree_on_start(context, directory, restored, conditions);
-  restored.checkpoint.reset();
-  if (already_finished) return kExitFinished;
-  if (checkpoint) {
-    const json& record = checkpoint->info().loop;
-    carry_over(record.at("conditions"), conditions);
-    refuse_changes(context, data.files().go_on_from(record.value("data", json())),
-                   checkpoint->path());
-  } else {
-    data.files().go_on_from({});
-  }
-  data.size_steps_for(step_ranks(conditions));
+// Plugins may draw random numbers as they start, which must not move a resumed run's generators.
+void start_plugins(Session& run, const Checkpointer& checkpointer,
+                   const std::optional<store::Checkpoint>& checkpoint) {
+  const auto seed = [&] {
+    seed_generators(run.device.get(), derive_seed(run.config.seed, SeedUse::kTraining,
+                                                  run.ranks.rank(), run.progress.state.step));
+  };
+  seed();
+  if (!checkpoint) return run.events.emit({.type = DSH_EVENT_RUN_START});
+  load_plugin_state(run.ranks, run.events, run.weights, *checkpoint);
+  run.events.emit({.type = DSH_EVENT_RUN_START, .flags = DSH_FLAG_RESUMED});
+  seed();
+  checkpointer.restore_generators(*checkpoint);
+}
 
-  network.build();
-  Trainer trainer(context, network);
-  Checkpointer checkpointer(context, network, trainer.optimizers(), writer, data.files(),
-                            conditions);
-  Loader loader(context, data, DSH_SPLIT_TRAIN, network.needs_fillers());
+int finish(Session& run, bool finished, double samples_per_second,
+           const nlohmann::json& conditions) {
+  LoopState& state = run.progress.state;
+  state.inexact.merge(run.device.sources_of_inexactness(run.ranks));
+  run.weights.publish();
+  if (finished)
+    export_weights(run.ranks, run.weights, run.job.run_dir / kModelFile, run.job.result_settings);
+  return run.conclude(finished, {{"weights_hash", hash_weights(run.weights)},
+                                 {"samples_per_second", samples_per_second},
+                                 {"skipped_steps", state.skipped_steps},
+                                 {"stopped_early", state.stopped_early},
+                                 {"exact", state.inexact.empty()},
+                                 {"inexact_because_of", state.inexact},
+                                 {"conditions", conditions}});
+}
+
+}  // namespace
+
+int fit(Session& run) {
+  const Config& config = run.config;
+  Start start(
+      {run.job, config.start, config.loop.limits, run.ranks, run.plugins, run.records, run.writer});
+
+  DataFiles files(run.job, run.ranks, run.requests);
+  DataSource data({config.data, run.ranks, run.events, files}, run.plugins, config.seed);
+  const auto splits = open_splits(data, config.loop);
+
+  run.events.enter(Activity::kRestoring);
+  StartPlan plan =
+      start.plan(describe_conditions(run.job, run.plugins, run.device.kernels(), splits), files);
+  if (plan.already_finished) return kExitFinished;
+  data.size_steps_for(step_ranks(plan.conditions));
+
+  run.weights.build(run.plugins, config.seed);
+  ModelRunner model(run.ranks.host(), run.weights, run.progress.published);
+  StepRunner steps({config.step, run.ranks, run.device, run.events, run.progress, run.requests,
+                    run.exchange, run.weights, model},
+                   run.plugins, run.training_meters);
+  Checkpointer checkpointer(
+      {run.ranks, run.device, run.events, run.progress.state, run.requests, run.training_meters,
+       run.weights, steps.optimizers(), files, run.writer},
+      plan.conditions);
+  Loader loader(data, DSH_SPLIT_TRAIN, run.weights.needs_fillers());
   std::optional<Evaluator> validation;
-  if (validates) validation.emplace(context, network, data, DSH_SPLIT_VAL);
+  if (splits.contains(DSH_SPLIT_VAL)) {
+    validation.emplace(Evaluator::Uses{run.ranks, run.events, run.progress, run.exchange,
+                                       run.metric_log, run.weights, model},
+                       config, data, DSH_SPLIT_VAL);
+  }
 
-  if (checkpoint) {
-    checkpointer.restore(*checkpoint);
-    adapt_restored_state(context, checkpoint->info().loop.at("conditions"), conditions);
+  if (plan.checkpoint) {
+    checkpointer.restore(*plan.checkpoint);
+    start.adapt(plan, run.progress.state);
   } else {
-    load_initial_weights(context, network);
+    load_initial_weights(run.ranks, run.events, run.weights, config.start);
   }
-  FitLoop loop({context, network, trainer, loader, validation ? &*validation : nullptr,
-                checkpointer, writer, data.files(),
-                checkpoint && length_may_differ(context, *checkpoint, conditions)});
-  context.ranks().barrier();  // claiming may move what other ranks are reading
-  if (context.leads() && !claims_early) {
-    writer.set_run_id(directory.claim_for_training(checkpoint ? &*checkpoint : nullptr));
-  }
-  context.ranks().barrier();
+  FitLoop loop(
+      {config.loop, run.ranks.host(), run.events, run.progress, run.requests, run.exchange, loader,
+       steps, validation ? &*validation : nullptr, checkpointer, run.writer, files},
+      run.weights.traits().flops_per_weight);
+  loop.plan(plan.length_may_differ);
 
-  seed_for_training(context);
-  if (checkpoint) {
-    context.host.info("resuming from " + checkpoint->path().string());
-    checkpoint.emplace(writer.store().path_of(context.state.step));
-    load_plugin_state(context, network, *checkpoint);
-  }
-  context.events.emit(
-      {.type = DSH_EVENT_RUN_START, .flags = checkpoint ? uint32_t{DSH_FLAG_RESUMED} : 0});
-  if (checkpoint) checkpointer.restore_generators(*checkpoint);
+  start.claim(plan);
+  start_plugins(run, checkpointer, plan.checkpoint);
+  // Retention spares a checkpoint for as long as it is held.
+  const bool resumed = std::exchange(plan.checkpoint, std::nullopt).has_value();
+  const bool finished = loop.run(resumed);
 
-  const bool resumed = checkpoint.has_value();
-  checkpoint.reset();  // or retention would leave it to its reader
-
-  const bool finished = loop.run(resumed) == Outcome::kFinished;
-
-  context.events.enter(Activity::kFinishing);
-  data.files().check();
-  context.note_inexactness();
-  network.publish();
-  if (finished) export_weights(context, network, context.job.run_dir / kModelFile);
-  return conclude(context, directory, finished,
-                  {{"weights_hash", hash_weights(network)},
-                   {"samples_per_second", loop.samples_per_second()},
-                   {"skipped_steps", context.state.skipped_steps},
-                   {"stopped_early", context.state.stopped_early},
-                   {"exact", context.state.inexact.empty()},
-                   {"inexact_because_of", context.state.inexact},
-                   {"conditions", conditions}});
+  run.events.enter(Activity::kFinishing);
+  files.check();
+  return finish(run, finished, loop.samples_per_second(), plan.conditions);
 }
 
 }  // namespace dshost

@@ -3,11 +3,11 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/stack.h>
 
+#include <dshost/sdk/run_layout.hpp>
 #include <nlohmann/json.hpp>
 
-#include "core/loop/tensors.hpp"
+#include "core/run/tensors.hpp"
 #include "core/store/durable_file.hpp"
-#include "core/store/run_files.hpp"
 
 namespace dshost {
 namespace {
@@ -60,8 +60,8 @@ void Predictions::add(const Batch& batch, const Outputs& outputs) {
   if (!batch.filler && outputs.tensors.empty() && outputs.texts.empty()) {
     throw UsageError("this model gives no outputs for predict");
   }
-  const auto all = context_->ranks().gather(batch.filler ? "" : encode(batch, outputs));
-  if (!context_->leads()) return;
+  const auto all = ranks_->gather(batch.filler ? "" : encode(batch, outputs));
+  if (!ranks_->leads()) return;
   for (const std::string& encoded : all) {
     if (!encoded.empty()) add_encoded(encoded);
   }
@@ -106,7 +106,7 @@ void Predictions::write_tensors(const std::filesystem::path& path) const {
   std::vector<store::Piece> pieces;
   for (auto& [name, tensors] : rows) add_pieces(name, std::move(tensors), pieces);
   store::replace_with_tensors(path, std::move(pieces));
-  context_->host.info(c10::str(samples_.size(), " predictions in ", path.string()));
+  ranks_->host().info(c10::str(samples_.size(), " predictions in ", path.string()));
 }
 
 void Predictions::write_texts(const std::filesystem::path& path) const {
@@ -116,7 +116,7 @@ void Predictions::write_texts(const std::filesystem::path& path) const {
     lines += json(sample.texts).dump(-1, ' ', false, json::error_handler_t::replace) + "\n";
   }
   store::replace_file(path, lines);
-  context_->host.info(c10::str(samples_.size(), " predictions in ", path.string()));
+  ranks_->host().info(c10::str(samples_.size(), " predictions in ", path.string()));
 }
 
 }  // namespace dshost

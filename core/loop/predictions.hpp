@@ -6,14 +6,14 @@
 #include <string>
 #include <vector>
 
-#include "core/loop/model_call.hpp"
+#include "core/model/model_call.hpp"
 
 namespace dshost {
 
 class Predictions {
  public:
   // Samples of a stream keep the order in which they come; others are put in order of key.
-  Predictions(const Context& context, bool is_stream) : context_(&context), is_stream_(is_stream) {}
+  Predictions(const Ranks& ranks, bool is_stream) : ranks_(&ranks), is_stream_(is_stream) {}
 
   // Collective, once a batch. A filler has no outputs.
   void add(const Batch& batch, const Outputs& outputs);
@@ -30,7 +30,7 @@ class Predictions {
   void write_tensors(const std::filesystem::path& path) const;
   void write_texts(const std::filesystem::path& path) const;
 
-  const Context* context_;
+  const Ranks* ranks_;
   bool is_stream_;
   std::map<int64_t, Sample> samples_;
 };

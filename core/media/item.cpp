@@ -127,8 +127,4 @@ std::vector<Item> unpack(std::string_view bytes) {
   return items;
 }
 
-std::string valid_utf8(std::string_view text) {
-  return json::parse(json(text).dump(-1, ' ', false, json::error_handler_t::replace));
-}
-
 }  // namespace dshost::media

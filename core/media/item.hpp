@@ -46,7 +46,4 @@ struct Item {
 std::string pack(const std::vector<Item>& items);
 std::vector<Item> unpack(std::string_view bytes);
 
-// With U+FFFD in place of whatever is not UTF-8.
-std::string valid_utf8(std::string_view text);
-
 }  // namespace dshost::media

@@ -2,8 +2,8 @@ find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 find_library(XXHASH_LIBRARY xxhash REQUIRED)
 
 add_library(dshost_store STATIC
-  checkpoint.cpp checkpoint_folder.cpp checkpoint_index.cpp checkpoint_store.cpp checksum.cpp
-  commands.cpp diff.cpp durable_file.cpp inspect.cpp layout.cpp manifest.cpp open_weights.cpp
+  checkpoint.cpp checkpoint_folder.cpp checkpoint_index.cpp checkpoint_manifest.cpp
+  checkpoint_store.cpp checksum.cpp durable_file.cpp layout.cpp open_weights.cpp
   reader_lock.cpp restoration.cpp tensor_set.cpp tensor_writer.cpp)
 target_include_directories(dshost_store SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 target_link_libraries(dshost_store PUBLIC dshost_internal PRIVATE ${XXHASH_LIBRARY})

@@ -5,8 +5,8 @@
 #include <dshost/sdk/checkpoint_link.hpp>
 #include <dshost/sdk/safetensors.hpp>
 
+#include "core/store/checkpoint_manifest.hpp"
 #include "core/store/layout.hpp"
-#include "core/store/manifest.hpp"
 #include "core/store/reader_lock.hpp"
 
 namespace dshost::store {
@@ -16,7 +16,7 @@ namespace fs = std::filesystem;
 Checkpoint::Checkpoint(const fs::path& directory)
     : path_(fs::weakly_canonical(follow_checkpoint_link(fs::absolute(directory)))),
       lock_(std::make_shared<const ReaderLock>(path_)) {
-  const MappedFile file(path_ / kManifestName);
+  const MappedFile file(path_ / kCheckpointManifestFile);
   try {
     manifest_ = std::make_shared<const Manifest>(parse_manifest(file.text()));
   } catch (const NewerFormatError& error) {

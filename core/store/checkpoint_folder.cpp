@@ -30,7 +30,7 @@ void empty_trash(const fs::path& trash) {
 }
 
 fs::path set_aside(const fs::path& path) {
-  const fs::path folder = path.parent_path() / kSetAsideName;
+  const fs::path folder = path.parent_path() / kSetAsideFolder;
   make_directories(folder);
   fs::path target = folder / path.filename();
   for (int copy = 2; fs::exists(fs::symlink_status(target)); ++copy) {

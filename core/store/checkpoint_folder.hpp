@@ -2,14 +2,13 @@
 // from hidden litter.
 #pragma once
 
+#include <dshost/sdk/run_layout.hpp>
 #include <filesystem>
 #include <set>
 #include <string>
 #include <string_view>
 
 namespace dshost::store {
-
-inline constexpr const char* kSetAsideName = "set-aside";
 
 // The sibling of `path` whose name has `prefix` before it.
 std::filesystem::path hidden(std::string_view prefix, const std::filesystem::path& path);

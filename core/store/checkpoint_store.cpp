@@ -8,16 +8,14 @@
 #include <utility>
 
 #include "core/store/checkpoint_folder.hpp"
+#include "core/store/checkpoint_manifest.hpp"
 #include "core/store/layout.hpp"
-#include "core/store/manifest.hpp"
 #include "core/store/reader_lock.hpp"
 
 namespace dshost::store {
 namespace {
 
 namespace fs = std::filesystem;
-
-constexpr const char* kLastName = "last";
 
 Checkpoint open_step(int64_t step, const fs::path& path) {
   Checkpoint checkpoint(path);
@@ -84,9 +82,9 @@ void write_manifest(const fs::path& staging, const Manifest& manifest) {
   try {
     const std::string text = format_manifest(manifest);
     parse_manifest(text);  // what could not be read back is not published
-    write_file(staging / kManifestName, text);
+    write_file(staging / kCheckpointManifestFile, text);
   } catch (const safetensors::FormatError& error) {
-    throw std::runtime_error("cannot write " + (staging / kManifestName).string() + ": " +
+    throw std::runtime_error("cannot write " + (staging / kCheckpointManifestFile).string() + ": " +
                              error.what());
   }
   sync_path(staging);
@@ -186,8 +184,8 @@ void CheckpointStore::commit(const CheckpointInfo& info,
   write_manifest(staging, manifest);
   publish(staging, path_of(info.step));
   if ((info.reasons & DSH_REQUEST_WEIGHTS_ONLY) == 0) {
-    point_link(directory_ / kLastName, step_name(info.step));
-  } else if (read_checkpoint_link(directory_ / kLastName) == step_name(info.step)) {
+    point_link(directory_ / kLastLink, step_name(info.step));
+  } else if (read_checkpoint_link(directory_ / kLastLink) == step_name(info.step)) {
     repair_last();
   }
 }
@@ -207,7 +205,7 @@ bool CheckpointStore::remove(int64_t step, const std::set<std::string>& links) c
   if (!is_gone) return false;
   empty_trash(trash);
   remove_dangling_links(directory_, links);
-  if (read_checkpoint_link(directory_ / kLastName).value_or(step_name(step)) == step_name(step)) {
+  if (read_checkpoint_link(directory_ / kLastLink).value_or(step_name(step)) == step_name(step)) {
     repair_last();
   }
   return true;
@@ -215,7 +213,7 @@ bool CheckpointStore::remove(int64_t step, const std::set<std::string>& links) c
 
 void CheckpointStore::link(const std::string& name, int64_t step) const {
   if (!stays_inside(name) || name.find('/') != std::string::npos || name.starts_with('.') ||
-      name.starts_with("step-") || name == kSetAsideName) {
+      name.starts_with("step-") || name == kSetAsideFolder) {
     throw std::runtime_error("'" + name + "' cannot name a link to a checkpoint: use a plain " +
                              "word, such as 'best'");
   }
@@ -237,7 +235,7 @@ std::vector<fs::path> CheckpointStore::set_aside_after(int64_t step) const {
 }
 
 void CheckpointStore::repair_last() const {
-  const fs::path last = directory_ / kLastName;
+  const fs::path last = directory_ / kLastLink;
   for (auto steps = find_steps(directory_); !steps.empty(); steps.erase(std::prev(steps.end()))) {
     const auto& [step, path] = *steps.rbegin();
     try {

@@ -3,9 +3,8 @@
 #include <algorithm>
 #include <charconv>
 #include <dshost/sdk/checkpoint_link.hpp>
+#include <dshost/sdk/run_layout.hpp>
 #include <system_error>
-
-#include "core/store/run_files.hpp"
 
 namespace dshost::store {
 namespace {
@@ -80,7 +79,7 @@ std::vector<fs::path> find_checkpoints(const fs::path& given) {
   const fs::path path = follow_checkpoint_link(given);
   if (!fs::is_directory(path)) return {};
   // The name counts too, so that a lost manifest is reported as damage.
-  if (fs::exists(path / kManifestName) ||
+  if (fs::exists(path / kCheckpointManifestFile) ||
       parse_step_name(fs::canonical(path).filename().string())) {
     return {path};
   }

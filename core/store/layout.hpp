@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <dshost/sdk/run_layout.hpp>
 #include <filesystem>
 #include <map>
 #include <optional>
@@ -12,7 +13,6 @@
 
 namespace dshost::store {
 
-inline constexpr const char* kManifestName = "manifest.json";
 inline constexpr std::string_view kAttachmentPrefix = "files/";
 
 // What is under way hides behind these prefixes.

@@ -1,12 +1,12 @@
 // Finds the weights that a user's path stands for.
 #include <dshost/sdk/checkpoint_link.hpp>
 #include <dshost/sdk/host.hpp>
+#include <dshost/sdk/run_layout.hpp>
 #include <dshost/sdk/safetensors.hpp>
 #include <set>
 
 #include "core/store/checkpoint.hpp"
 #include "core/store/layout.hpp"
-#include "core/store/run_files.hpp"
 #include "core/store/tensor_set.hpp"
 
 namespace dshost::store {

@@ -15,7 +15,8 @@
 namespace dshost::store {
 
 ReaderLock::ReaderLock(const std::filesystem::path& checkpoint)
-    : descriptor_(::open((checkpoint / kManifestName).c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
+    : descriptor_(::open((checkpoint / kCheckpointManifestFile).c_str(),
+                         O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
   if (descriptor_ >= 0) TEMP_FAILURE_RETRY(::flock(descriptor_, LOCK_SH));
 }
 
@@ -27,7 +28,7 @@ bool unless_being_read(const std::filesystem::path& checkpoint,
                        const std::function<void()>& action) {
   // NFS grants an exclusive lock only on a file that is open for writing.
   const std::unique_ptr<std::FILE, int (*)(std::FILE*)> manifest(
-      std::fopen((checkpoint / kManifestName).c_str(), "r+e"), std::fclose);
+      std::fopen((checkpoint / kCheckpointManifestFile).c_str(), "r+e"), std::fclose);
   if (manifest && ::flock(::fileno(manifest.get()), LOCK_EX | LOCK_NB) != 0 &&
       errno == EWOULDBLOCK) {
     return false;

@@ -56,7 +56,7 @@ void Restoration::recover(const Warn& warn) const {
   move_in({}, fs::exists(whole_ / DSH_MEND_FILE), displaced);
   fs::remove_all(whole_);
   if (displaced.empty()) return;
-  warn("moved what was in the way of the restored run to " + (run_dir_ / kSetAsideName).string() +
+  warn("moved what was in the way of the restored run to " + (run_dir_ / kSetAsideFolder).string() +
        ":" + displaced);
 }
 
@@ -70,7 +70,7 @@ void Restoration::move_in(const fs::path& folder, bool mends, std::string& displ
       continue;
     }
     if (fs::exists(fs::symlink_status(run_dir_ / path))) {
-      const fs::path target = unused_name(run_dir_ / kSetAsideName / path);
+      const fs::path target = unused_name(run_dir_ / kSetAsideFolder / path);
       make_directories(target.parent_path());
       move_path(run_dir_ / path, target);
       sync_path(target.parent_path());

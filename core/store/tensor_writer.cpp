@@ -32,8 +32,9 @@ void describe(const Piece& piece, int64_t position, json& header) {
   }
 }
 
-std::string make_header(const std::vector<Piece>& pieces) {
+std::string make_header(const std::vector<Piece>& pieces, const std::string& settings) {
   json header = {{"__metadata__", {{"format", "pt"}}}};
+  if (!settings.empty()) header["__metadata__"][kModelSettingsKey] = settings;
   int64_t position = 0;
   for (const Piece& piece : pieces) {
     describe(piece, position, header);
@@ -55,6 +56,15 @@ std::string make_header(const std::vector<Piece>& pieces) {
 
 }  // namespace
 
+std::string model_settings_text(const json& settings) {
+  json kept = json::object();
+  for (const auto& [name, value] : settings.items()) {
+    const bool is_path = value.is_string() && value.get<std::string>().starts_with('/');
+    if (name.starts_with("model.") && !is_path) kept[name] = value;
+  }
+  return kept.empty() ? "" : kept.dump();
+}
+
 void sort_for_writing(std::vector<Piece>& pieces) {
   std::multimap<int64_t, Piece, std::greater<>> by_width;  // equals keep their order
   for (Piece& piece : pieces) {
@@ -65,10 +75,11 @@ void sort_for_writing(std::vector<Piece>& pieces) {
   for (auto& [width, piece] : by_width) pieces.push_back(std::move(piece));
 }
 
-FileReceipt write_tensors(const fs::path& path, std::vector<Piece> pieces) {
+FileReceipt write_tensors(const fs::path& path, std::vector<Piece> pieces,
+                          const std::string& settings) {
   try {
     sort_for_writing(pieces);
-    const std::string header = make_header(pieces);
+    const std::string header = make_header(pieces, settings);
     const uint64_t header_size = header.size();
 
     OutputFile file(path);
@@ -91,9 +102,11 @@ FileReceipt write_tensors(const fs::path& path, std::vector<Piece> pieces) {
   }
 }
 
-void replace_with_tensors(const fs::path& path, std::vector<Piece> pieces) {
-  replace_through(path,
-                  [&](const fs::path& temporary) { write_tensors(temporary, std::move(pieces)); });
+void replace_with_tensors(const fs::path& path, std::vector<Piece> pieces,
+                          const std::string& settings) {
+  replace_through(path, [&](const fs::path& temporary) {
+    write_tensors(temporary, std::move(pieces), settings);
+  });
 }
 
 }  // namespace dshost::store

@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <functional>
 #include <memory>
+#include <nlohmann/json_fwd.hpp>
 #include <span>
 #include <string>
 #include <string_view>
@@ -35,13 +36,20 @@ struct Piece {
 // name with this prefix.
 inline constexpr std::string_view kWholeShapePrefix = "whole-shape:";
 
+// A file of weights that leaves its run keeps the model's settings in its metadata, as JSON. Paths
+// are left out, since the file may be published.
+inline constexpr const char* kModelSettingsKey = "dshost.settings";
+std::string model_settings_text(const nlohmann::json& settings);
+
 // The order in which write_tensors fetches pieces, for ranks that must take part without writing.
 void sort_for_writing(std::vector<Piece>& pieces);
 
 // Writes and syncs `path`. Throws, naming the file and the cause, if anything fails.
-FileReceipt write_tensors(const std::filesystem::path& path, std::vector<Piece> pieces);
+FileReceipt write_tensors(const std::filesystem::path& path, std::vector<Piece> pieces,
+                          const std::string& settings = "");
 
 // The same through a temporary file and a rename, so that `path` is never seen half written.
-void replace_with_tensors(const std::filesystem::path& path, std::vector<Piece> pieces);
+void replace_with_tensors(const std::filesystem::path& path, std::vector<Piece> pieces,
+                          const std::string& settings = "");
 
 }  // namespace dshost::store

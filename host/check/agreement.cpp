@@ -11,7 +11,7 @@ namespace dshost::host::check {
 namespace {
 
 namespace fs = std::filesystem;
-using Settings = std::map<std::string, std::string>;
+using Overrides = std::map<std::string, std::string>;
 using Values = std::map<std::string, std::vector<float>>;
 
 constexpr int64_t kSteps = 20;
@@ -21,19 +21,21 @@ constexpr double kLossLimit = 1e-4;
 
 // After one step, SGD's momentum is the gradient. Clipping shows a wrong norm, and weight decay
 // shows zeros given to a weight that should have no gradient.
-Settings sgd() {
+Overrides sgd() {
   return {{"optim.name", "sgd"},           {"optim.lr", "0.05"},  {"optim.momentum", "0.9"},
           {"optim.weight-decay", "0.001"}, {"clip-norm", "0.25"}, {"sched.name", "constant"}};
 }
 
-Settings adamw() { return {{"optim.name", "adamw"}, {"optim.lr", "0.003"}, {"clip-norm", "none"}}; }
+Overrides adamw() {
+  return {{"optim.name", "adamw"}, {"optim.lr", "0.003"}, {"clip-norm", "none"}};
+}
 
 struct Pair {
   fs::path expected;
   fs::path actual;
 };
 
-Pair run_both(Trials& trials, int ranks, Settings settings) {
+Pair run_both(Trials& trials, int ranks, Overrides settings) {
   const std::string optimizer = settings.at("optim.name");
   settings.insert({{"max-steps", std::to_string(kSteps)},
                    {"max-epochs", std::to_string(kSteps)},

@@ -5,11 +5,11 @@
 #include <iomanip>
 #include <map>
 
-#include "core/job.hpp"
+#include "core/job/job.hpp"
+#include "host/base/error.hpp"
 #include "host/check/checks.hpp"
 #include "host/check/setup.hpp"
 #include "host/check/verdict.hpp"
-#include "host/error.hpp"
 
 namespace dshost::host::check {
 namespace {
@@ -123,6 +123,12 @@ int make_checks(const std::vector<Check>& checks, const Names& unwanted, Trials&
 }
 
 }  // namespace
+
+Names check_names() {
+  Names names;
+  for (const Check& check : kChecks) names.emplace_back(check.name);
+  return names;
+}
 
 int run_check(const CommandLine& line, const Registry& registry, const StopSignals& signals,
               std::ostream& out) {

@@ -3,11 +3,14 @@
 
 #include <ostream>
 
-#include "host/command_line.hpp"
-#include "host/registry.hpp"
-#include "host/signals.hpp"
+#include "host/base/signals.hpp"
+#include "host/config/command_line.hpp"
+#include "host/registry/registry.hpp"
 
 namespace dshost::host::check {
+
+// In the order in which they are made.
+Names check_names();
 
 // Prints a line for each check as it ends, and returns the exit status.
 int run_check(const CommandLine& line, const Registry& registry, const StopSignals& signals,

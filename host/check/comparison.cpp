@@ -1,14 +1,14 @@
 #include "host/check/comparison.hpp"
 
+#include <dshost/sdk/run_layout.hpp>
 #include <fstream>
 #include <optional>
 #include <set>
 #include <sstream>
 
-#include "core/store/diff.hpp"
 #include "core/store/layout.hpp"
-#include "core/store/run_files.hpp"
 #include "host/check/verdict.hpp"
+#include "host/ckpt/diff.hpp"
 
 namespace dshost::host::check {
 namespace {
@@ -48,7 +48,7 @@ Names compare_histories(History first, History second, const Names& ignored) {
 Differences compare_checkpoints(const store::Checkpoint& first, const store::Checkpoint& second,
                                 const std::string& scope, const Names& ignored) {
   std::stringstream lines;
-  store::print_differences(first, second, lines);
+  print_differences(first, second, lines);
   const std::string step = "step " + std::to_string(first.info().step) + ": ";
   Differences found;
   for (std::string line; std::getline(lines, line);) {

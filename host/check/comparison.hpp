@@ -5,7 +5,7 @@
 #include <map>
 #include <string>
 
-#include "host/text.hpp"
+#include "host/base/text.hpp"
 
 namespace dshost::host::check {
 

@@ -1,11 +1,10 @@
 #include <regex>
 
+#include "host/base/error.hpp"
 #include "host/check/checks.hpp"
 #include "host/check/linkage.hpp"
 #include "host/check/verdict.hpp"
-#include "host/check/wording.hpp"
-#include "host/elf_needed.hpp"
-#include "host/error.hpp"
+#include "host/registry/elf_needed.hpp"
 
 namespace dshost::host::check {
 namespace {

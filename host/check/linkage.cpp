@@ -5,7 +5,7 @@
 #include <boost/core/demangle.hpp>
 #include <dshost/sdk/mapped_file.hpp>
 
-#include "host/elf_bytes.hpp"
+#include "host/registry/elf_bytes.hpp"
 
 namespace dshost::host::check {
 namespace {

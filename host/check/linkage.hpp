@@ -3,7 +3,7 @@
 
 #include <filesystem>
 
-#include "host/text.hpp"
+#include "host/base/text.hpp"
 
 namespace dshost::host::check {
 

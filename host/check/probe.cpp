@@ -4,13 +4,12 @@
 
 #include <cstdlib>
 
+#include "host/base/error.hpp"
 #include "host/check/inspection.hpp"
 #include "host/check/linkage.hpp"
-#include "host/check/wording.hpp"
-#include "host/error.hpp"
-#include "host/launcher.hpp"
-#include "host/library.hpp"
-#include "host/libtorch.hpp"
+#include "host/launch/launcher.hpp"
+#include "host/load/library.hpp"
+#include "host/load/libtorch.hpp"
 
 namespace dshost::host::check {
 namespace {
@@ -52,9 +51,9 @@ void put_inspector_in(Plan& plan, const std::filesystem::path& path,
     ::setenv(inspection::kRequired, required_interfaces(choice.manifest()).c_str(), 1);
     ::setenv(inspection::kLaterHeaders, has_later_headers(choice.manifest()) ? "yes" : "no", 1);
     // The inspector needs no LibTorch, so loading it would open no part for the plugin.
-    open_libtorch_for(*choice.file, installation);
+    open_libtorch_for(*choice.file);
     PluginFile inspector = *choice.file;
-    inspector.exported.reset();
+    inspector.model_file.reset();
     inspector.path = installation.plugins / "check-inspector.private";
     choice.file = std::make_shared<const PluginFile>(std::move(inspector));
   }
@@ -66,8 +65,8 @@ int run_probe(const std::string& program, const Names& operands, const StopSigna
   const Installation installation = Installation::of_this_program();
   if (operands.size() > 3 && operands[0] == "run") {
     ::setenv(inspection::kFindings, operands[2].c_str(), /*overwrite=*/1);
-    const Request request = read_request(parse_command_line({operands.begin() + 3, operands.end()}),
-                                         installation, std::getenv("DSHOST_PLUGIN_PATH"));
+    const Request request =
+        read_request(parse_command_line({operands.begin() + 3, operands.end()}));
     return launch(program, request, signals,
                   [&](Plan& plan) { put_inspector_in(plan, operands[1], installation); });
   }

@@ -7,8 +7,8 @@
 
 #include <string>
 
-#include "host/registry.hpp"
-#include "host/signals.hpp"
+#include "host/base/signals.hpp"
+#include "host/registry/registry.hpp"
 
 namespace dshost::host::check {
 

@@ -5,7 +5,6 @@
 #include "host/check/inspection.hpp"
 #include "host/check/probe.hpp"
 #include "host/check/verdict.hpp"
-#include "host/check/wording.hpp"
 
 namespace dshost::host::check {
 namespace {
@@ -35,7 +34,7 @@ Differences compare(Trials& trials, const Recipe& first, const Recipe& second) {
 }
 
 Names all_of(Differences found) {
-  found.state.insert(found.state.end(), found.rest.begin(), found.rest.end());
+  append(found.state, found.rest);
   return found.state;
 }
 

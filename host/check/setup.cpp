@@ -2,7 +2,8 @@
 
 #include <cstdlib>
 
-#include "host/error.hpp"
+#include "host/base/error.hpp"
+#include "host/config/site.hpp"
 
 namespace dshost::host::check {
 namespace {
@@ -51,24 +52,12 @@ PluginRef find_plugin(const CommandLine& line, const Registry& registry) {
   }
   const std::string& reference = line.operands.front();
   std::error_code error;
-  if (is_path(reference) && !fs::is_regular_file(reference, error)) {
+  if (registry.is_path(reference) && !fs::is_regular_file(reference, error)) {
     throw UsageError("there is no file " + quote(reference) + " to check");
   }
   // One that cannot be used fails a check. It is no bad usage.
   const PluginRef file = registry.find(reference);
   return file ? file : registry.get(reference);
-}
-
-Names options_in_reach(const Registry& registry) {
-  std::vector<PluginRef> files = registry.files();
-  files.push_back(registry.core());
-  Names names;
-  for (const PluginRef& file : files) {
-    for (const Option& option : file->manifest.options) {
-      names.push_back(canonical(scoped(file->manifest.scope(), option.name)));
-    }
-  }
-  return names;
 }
 
 // In the order of the search. One with a colon in its name cannot be part of a search path.
@@ -89,9 +78,10 @@ Setup read_setup(const CommandLine& line, const Registry& registry) {
   Setup setup{.plugin = find_plugin(line, registry),
               .flags = flags_for_runs(line),
               .ignored = line.values("ignore"),
-              .known_options = options_in_reach(registry)};
+              .known_options = registry.option_names()};
+  for (std::string& name : setup.known_options) name = canonical(name);
   const std::string& given = line.operands.front();
-  setup.reference = is_path(given) ? setup.plugin->path.string() : given;
+  setup.reference = registry.is_path(given) ? setup.plugin->path.string() : given;
   setup.steps = std::get<int64_t>(value_of(
       line, {.name = "max-steps", .type = OptionType::kInt, .fallback = kDefaultSteps, .min = 4}));
   setup.time_limit = std::get<double>(value_of(line, {.name = "time-limit",
@@ -109,7 +99,7 @@ Setup read_setup(const CommandLine& line, const Registry& registry) {
 }
 
 void isolate_runs(const Registry& registry, const PluginFile& plugin) {
-  ::setenv("DSHOST_SITE_DEFAULTS", "none", /*overwrite=*/1);
+  ::setenv(kSiteVariable, "none", /*overwrite=*/1);
   // The site's folders would go with its defaults, and the plugin may rest on others in them.
   ::setenv("DSHOST_PLUGIN_PATH", join(folders_in_reach(registry), ":").c_str(), /*overwrite=*/1);
   // By these, a run knows torchrun and mpirun.

@@ -2,8 +2,9 @@
 
 #include <dshost/sdk/subprocess.hpp>
 
-#include "core/job.hpp"
+#include "core/job/job.hpp"
 #include "host/check/verdict.hpp"
+#include "host/registry/default_plugins.hpp"
 
 namespace dshost::host::check {
 namespace {
@@ -41,7 +42,7 @@ Trials::Trials(Setup setup, const StopSignals& signals)
 
 Ending Trials::start(const Names& arguments) const {
   Names command{fs::read_symlink("/proc/self/exe").string()};
-  command.insert(command.end(), arguments.begin(), arguments.end());
+  append(command, arguments);
   // Within a job, a run would join its ranks, and could requeue it.
   Subprocess process(std::move(command), /*hidden_prefix=*/"SLURM_");
   const int64_t began = monotonic_ns();
@@ -112,7 +113,9 @@ std::map<std::string, std::string> Trials::default_settings() const {
       {"timeout", to_text(std::max(1.0, setup_.time_limit / 2))},
       {"ckpt.every-epochs", "0"},
       {"ckpt.permanent-every", std::to_string(stop_step() + 1)}};
-  if (kind != Kind::kAccelerator && !plugin().exported) settings["accelerator"] = "cpu";
+  if (kind != Kind::kAccelerator && !plugin().is_compiled()) {
+    settings["accelerator"] = kCpuAccelerator;
+  }
   if (kind != Kind::kModel && kind != Kind::kData && !setup_.subject && !user_gave("accumulate")) {
     settings["global-batch-size"] = "14";
   }
@@ -130,11 +133,15 @@ Names Trials::plugin_arguments(const Recipe& recipe) const {
     words = {setup_.subject.value_or(installed / "check-subject.private"),
              "--plugin=" + setup_.reference};
   }
-  if (recipe.reference && manifest.name != "single") {
-    words.insert(words.end(), {"--no-plugin=" + manifest.name, "--plugin=single"});
+  const auto add = [&](const char* flag, const char* name) {
+    if (manifest.name != name) words.push_back(std::string(flag) + name);
+  };
+  if (recipe.reference && manifest.name != kOneRankStrategy) {
+    words.push_back("--no-plugin=" + manifest.name);
+    add("--plugin=", kOneRankStrategy);
   }
-  if (manifest.name != "ckpt") words.emplace_back("--plugin=ckpt");
-  if (manifest.name != "progress") words.emplace_back("--no-plugin=progress");
+  add("--plugin=", kCheckpointCallback);
+  add("--no-plugin=", kProgressCallback);
   return words;
 }
 

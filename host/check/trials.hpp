@@ -6,9 +6,9 @@
 #include <optional>
 #include <string>
 
-#include "host/command_line.hpp"
-#include "host/registry.hpp"
-#include "host/signals.hpp"
+#include "host/base/signals.hpp"
+#include "host/config/command_line.hpp"
+#include "host/registry/registry.hpp"
 
 namespace dshost::host::check {
 

@@ -1,18 +1,16 @@
 #include "host/completion/completion.hpp"
 
-#include <cstdlib>
 #include <map>
 #include <set>
 
-#include "host/error.hpp"
-#include "host/request.hpp"
+#include "host/check/check.hpp"
+#include "host/config/request.hpp"
+#include "host/new/project.hpp"
+#include "host/plan/selection.hpp"
+#include "host/registry/default_plugins.hpp"
 
 namespace dshost::host {
 namespace {
-
-void append(Names& names, const Names& more) {
-  names.insert(names.end(), more.begin(), more.end());
-}
 
 Names prefixed(const std::string& prefix, Names names) {
   for (std::string& name : names) name.insert(0, prefix);
@@ -34,21 +32,21 @@ CommandLine as_a_run(CommandLine line) {
 
 // The plugins that a run would load. Unlike a Selection, it needs no model and refuses nothing.
 struct Cast {
-  std::set<std::string> callbacks;
-  std::map<Kind, std::string> others{{Kind::kStrategy, "ddp"}};
+  std::set<std::string> callbacks{kCheckpointCallback, kProgressCallback, kLoggerCallback};
+  std::map<Kind, std::string> others{{Kind::kStrategy, kParallelStrategy}};
 
   void assign(const std::vector<Assignment>& assignments) {
     for (const Assignment& each : assignments) {
-      if (each.key == "optim.name") others[Kind::kOptimizer] = each.text;
-      if (each.key == "sched.name") others[Kind::kSchedule] = each.text;
-      if (each.key == "accelerator") others[Kind::kAccelerator] = each.text;
+      for (const Kind kind : {Kind::kOptimizer, Kind::kSchedule, Kind::kAccelerator}) {
+        if (each.key == choosing_key(kind)) others[kind] = each.text;
+      }
     }
   }
 
   void apply(const Layer& layer, const Registry& registry) {
     assign(layer.assignments);
     for (const std::string& given : layer.plugins) {
-      const std::string reference = layer.reference(given);
+      const std::string reference = layer.reference(given, registry);
       const PluginRef file = registry.find(reference);
       if (file && file->manifest.kind != Kind::kCallback) {
         others[file->manifest.kind] = reference;
@@ -56,15 +54,17 @@ struct Cast {
         callbacks.insert(reference);
       }
     }
-    for (const std::string& given : layer.excluded) callbacks.erase(layer.reference(given));
+    for (const std::string& given : layer.excluded) {
+      callbacks.erase(layer.reference(given, registry));
+    }
   }
 };
 
 // The words before the one being typed.
 class Line {
  public:
-  Line(CommandLine line, const Installation& installation, const char* plugin_path)
-      : line_(std::move(line)), request_(read_request(as_a_run(line_), installation, plugin_path)) {
+  explicit Line(CommandLine line)
+      : line_(std::move(line)), request_(read_request(as_a_run(line_))) {
     if (line_.command.empty() || line_.command == "check" ||
         contains(run_commands(), line_.command)) {
       gather_options();
@@ -102,7 +102,7 @@ class Line {
     }
     if (flag == "kind" && line_.command == "plugins") return plugin_kinds();
     if (flag == "subject" && line_.command == "check") return registry().names(Kind::kModel);
-    if ((flag == "only" || flag == "skip") && line_.command == "check") return check_names();
+    if ((flag == "only" || flag == "skip") && line_.command == "check") return check::check_names();
     if (flag == "optim.name") return registry().names(Kind::kOptimizer);
     if (flag == "sched.name") return registry().names(Kind::kSchedule);
     if (flag == "resume") return {"auto", "never", "best", "last"};
@@ -121,7 +121,10 @@ class Line {
 
   void gather_options() {
     add_options(registry().core());
-    Cast cast{.callbacks = default_plugins()};
+    Cast cast;
+    for (const PluginRef& file : registry().files()) {
+      if (is_default_here(file->manifest)) cast.callbacks.insert(file->manifest.name);
+    }
     for (const Option& option : registry().core()->manifest.options) {
       cast.assign({{option.name, to_text(option.fallback)}});
     }
@@ -134,26 +137,18 @@ class Line {
 
     // To learn which one `auto` means would wake the GPU's driver.
     if (cast.others[Kind::kAccelerator] == "auto") {
-      for (const char* name : {"cpu", "cuda"}) add_options(registry().find(name));
+      for (const char* name : {kCpuAccelerator, kGpuAccelerator}) {
+        add_options(registry().find(name));
+      }
     }
     for (const auto& [kind, reference] : cast.others) add_options(registry().find(reference));
     for (const std::string& reference : cast.callbacks) add_options(registry().find(reference));
   }
 
-  std::set<std::string> default_plugins() const {
-    std::set<std::string> names{"progress", "logger"};
-    for (const PluginRef& file : registry().files()) {
-      if (std::getenv(file->manifest.default_if_env.c_str()) != nullptr) {
-        names.insert(file->manifest.name);
-      }
-    }
-    return names;
-  }
-
   PluginRef named_model() const {
     PluginRef model;
     for (const Layer& layer : request_.layers) {
-      if (layer.model) model = registry().find(layer.reference(*layer.model));
+      if (layer.model) model = layer.find_plugin(*layer.model, registry());
     }
     return model;
   }
@@ -180,8 +175,7 @@ class Line {
   std::map<std::string, Option> options_;
 };
 
-Names candidates(Names before, const std::string& typed, const Installation& installation,
-                 const char* plugin_path) {
+Names candidates(Names before, const std::string& typed) {
   const bool is_first_word = before.empty();
   if (!is_first_word && before.front() == "ckpt") {
     return ckpt_words({before.begin() + 1, before.end()}, typed);
@@ -192,7 +186,7 @@ Names candidates(Names before, const std::string& typed, const Installation& ins
     open_flag = before.back().substr(2);
     before.pop_back();
   }
-  const Line line(parse_command_line(before), installation, plugin_path);
+  const Line line(parse_command_line(before));
   if (const size_t equals = typed.find('='); typed.starts_with("--") && equals != typed.npos) {
     return prefixed(typed.substr(0, equals + 1), line.values(typed.substr(2, equals - 2)));
   }
@@ -203,13 +197,13 @@ Names candidates(Names before, const std::string& typed, const Installation& ins
 
 }  // namespace
 
-Names completions(const Names& words, const Installation& installation, const char* plugin_path) {
+Names completions(const Names& words) {
   Names before = words.empty() ? Names{""} : words;
   const std::string typed = before.back();
   before.pop_back();
   Names found;
   try {
-    found = candidates(std::move(before), typed, installation, plugin_path);
+    found = candidates(std::move(before), typed);
   } catch (const std::exception&) {
     return {};
   }

@@ -1,8 +1,8 @@
 #include <nlohmann/json.hpp>
 #include <sstream>
 
+#include "host/base/error.hpp"
 #include "host/config/readers.hpp"
-#include "host/json_error.hpp"
 
 namespace dshost::host {
 namespace {

@@ -1,8 +1,7 @@
 #include "host/config/layer_builder.hpp"
 
-#include "host/config_file.hpp"
-#include "host/error.hpp"
-#include "host/manifest.hpp"
+#include "host/base/error.hpp"
+#include "host/config/config_file.hpp"
 
 namespace dshost::host {
 namespace {

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "host/layers.hpp"
+#include "host/config/layers.hpp"
 
 namespace dshost::host {
 

@@ -1,7 +1,7 @@
 #include "host/config/site.hpp"
 
-#include "host/config_file.hpp"
-#include "host/error.hpp"
+#include "host/base/error.hpp"
+#include "host/config/config_file.hpp"
 
 namespace dshost::host {
 namespace {
@@ -16,14 +16,12 @@ constexpr const char* kLeftToRuns = "is for each run to choose, and cannot be a 
                    "keeps that file; " + kSiteVariable + "=none runs without it.");
 }
 
-bool decides_result(const Option& option) { return option.alters_result; }
-
 // Besides the options that alter the result, these decide what a run is and where it ends.
 bool is_left_to_runs(const std::string& key) {
   const std::string name = canonical(key);
   return contains({"devices", "run-dir", "max-steps", "max-epochs", "non-finite"}, name) ||
          name.starts_with("monitor") || name.starts_with("limit-") || name.starts_with("val-") ||
-         contains({"model", "optim", "sched", "early-stop"}, name.substr(0, name.find('.')));
+         contains({"model", "optim", "sched"}, name.substr(0, name.find('.')));
 }
 
 std::string ignored(const Layer& site, const std::string& key, const std::string& cause) {
@@ -31,21 +29,20 @@ std::string ignored(const Layer& site, const std::string& key, const std::string
 }
 
 // A run directory keeps the site's defaults, and must not be able to name code by its path.
-void refuse_path(const Layer& site, const std::string& key, const std::string& reference) {
-  if (!is_path(reference)) return;
+void refuse_path(const Layer& site, const std::string& key, const std::string& reference,
+                 const Registry& registry) {
+  if (!registry.is_path(reference)) return;
   throw UsageError(site.label(key) + ": " + quote(reference) +
                    " is a path; give the plugin's name, and its folder as plugin-dir");
 }
 
-Names installed_keys(const Registry& registry) {
-  Names keys{"plugin", "no-plugin", "plugin-dir"};
-  for (const Option& option : registry.core()->manifest.options) keys.push_back(option.name);
+// The installed plugin whose name `key` begins with, or null.
+const Manifest* find_owner(const std::string& key, const Registry& registry) {
+  const std::string name = canonical(key.substr(0, key.find('.')));
   for (const PluginRef& file : registry.files()) {
-    for (const Option& option : file->manifest.options) {
-      keys.push_back(scoped(file->manifest.scope(), option.name));
-    }
+    if (canonical(file->manifest.name) == name) return &file->manifest;
   }
-  return keys;
+  return nullptr;
 }
 
 // Whether to keep it.
@@ -53,14 +50,17 @@ bool check_setting(const Layer& site, const Assignment& given, const Registry& r
                    Names& warnings) {
   const Option* option = find_installed_option(given.key, registry);
   if (option == nullptr && given.form == Form::kNull) return false;  // an empty section
-  if (is_left_to_runs(given.key) ||
-      (option != nullptr && (decides_result(*option) || option->transient))) {
+  const Manifest* owner = find_owner(given.key, registry);
+  if (is_left_to_runs(given.key) || (owner != nullptr && owner->steers) ||
+      (option != nullptr && (option->alters_result || option->transient))) {
     throw UsageError(site.label(given.key) + " " + kLeftToRuns);
   }
   if (option == nullptr) {
-    warnings.push_back(ignored(site, given.key,
-                               "nothing installed has the option " + quote(given.key) +
-                                   suggest(given.key, installed_keys(registry), "")));
+    Names keys{"plugin", "no-plugin", "plugin-dir"};
+    append(keys, registry.option_names());
+    warnings.push_back(ignored(
+        site, given.key,
+        "nothing installed has the option " + quote(given.key) + suggest(given.key, keys, "")));
     return false;
   }
   if (option->secret) {
@@ -68,7 +68,7 @@ bool check_setting(const Layer& site, const Assignment& given, const Registry& r
   }
   site.read(*option, given);
   if (given.key != "accelerator" || given.text == "auto") return true;
-  refuse_path(site, given.key, given.text);
+  refuse_path(site, given.key, given.text, registry);
   const bool is_installed = contains(registry.names(Kind::kAccelerator), given.text);
   if (!is_installed) {
     warnings.push_back(ignored(site, given.key, "there is no accelerator " + quote(given.text)));
@@ -79,7 +79,7 @@ bool check_setting(const Layer& site, const Assignment& given, const Registry& r
 // Whether to keep it.
 bool check_plugin(const Layer& site, const std::string& key, const std::string& name,
                   const Registry& registry, Names& warnings) {
-  refuse_path(site, key, name);
+  refuse_path(site, key, name, registry);
   const PluginRef file = registry.find(name);
   if (!file || !file->problem.empty()) {
     const std::string cause = file ? file->problem
@@ -89,8 +89,8 @@ bool check_plugin(const Layer& site, const std::string& key, const std::string& 
     return key != "plugin";
   }
   const Manifest& manifest = file->manifest;
-  if (manifest.kind != Kind::kCallback || is_left_to_runs(manifest.name) ||
-      std::ranges::any_of(manifest.options, decides_result)) {
+  if (manifest.kind != Kind::kCallback || manifest.steers || is_left_to_runs(manifest.name) ||
+      std::ranges::any_of(manifest.options, &Option::alters_result)) {
     throw UsageError(site.label(key) + ": " + quote(name) + " " + kLeftToRuns +
                      "; only callbacks that leave the result alone can");
   }
@@ -149,13 +149,8 @@ Layer checked_site_defaults(Layer site, const Registry& registry, Names& warning
 const Option* find_installed_option(const std::string& key, const Registry& registry) {
   if (const Option* option = registry.core()->manifest.find_option(key)) return option;
   const size_t dot = key.find('.');
-  if (dot == std::string::npos) return nullptr;
-  for (const PluginRef& file : registry.files()) {
-    if (canonical(file->manifest.name) == canonical(key.substr(0, dot))) {
-      return file->manifest.find_option(key.substr(dot + 1));
-    }
-  }
-  return nullptr;
+  const Manifest* owner = dot == std::string::npos ? nullptr : find_owner(key, registry);
+  return owner == nullptr ? nullptr : owner->find_option(key.substr(dot + 1));
 }
 
 }  // namespace dshost::host

@@ -3,8 +3,8 @@
 
 #include <filesystem>
 
-#include "host/layers.hpp"
-#include "host/registry.hpp"
+#include "host/config/layers.hpp"
+#include "host/registry/registry.hpp"
 
 namespace dshost::host {
 

@@ -1,13 +1,14 @@
 #include "host/config/site_record.hpp"
 
+#include <dshost/sdk/run_layout.hpp>
 #include <nlohmann/json.hpp>
 
 #include "core/store/durable_file.hpp"
 #include "core/store/layout.hpp"
-#include "core/store/run_files.hpp"
+#include "host/base/error.hpp"
+#include "host/base/host_files.hpp"
+#include "host/config/config_file.hpp"
 #include "host/config/site.hpp"
-#include "host/config_file.hpp"
-#include "host/error.hpp"
 
 namespace dshost::host {
 namespace {

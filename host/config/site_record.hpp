@@ -8,12 +8,10 @@
 #include <filesystem>
 #include <optional>
 
-#include "host/layers.hpp"
-#include "host/registry.hpp"
+#include "host/config/layers.hpp"
+#include "host/registry/registry.hpp"
 
 namespace dshost::host {
-
-inline constexpr const char* kSiteRecordFile = "site-defaults.json";
 
 // The part of a checked layer that is kept, as a config file. Empty if there is none.
 std::string site_record_of(const Layer& site, const Registry& registry);

@@ -4,7 +4,7 @@
 #include <cstdlib>
 #include <utility>
 
-#include "host/error.hpp"
+#include "host/base/error.hpp"
 
 namespace dshost::host {
 namespace {

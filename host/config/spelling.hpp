@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <string>
 
-#include "host/layers.hpp"
+#include "host/config/layers.hpp"
 
 namespace dshost::host {
 

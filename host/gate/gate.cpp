@@ -5,9 +5,9 @@
 #include <boost/asio/write.hpp>
 #include <thread>
 
+#include "host/base/log.hpp"
 #include "host/gate/meeting.hpp"
 #include "host/gate/store_socket.hpp"
-#include "host/log.hpp"
 
 namespace dshost::host::gate {
 namespace {

@@ -8,8 +8,8 @@
 #include <memory>
 #include <string>
 
-#include "host/descriptor.hpp"
-#include "host/topology.hpp"
+#include "host/base/descriptor.hpp"
+#include "host/plan/topology.hpp"
 
 namespace dshost::host::gate {
 

@@ -7,7 +7,7 @@
 #include <set>
 #include <thread>
 
-#include "host/error.hpp"
+#include "host/base/error.hpp"
 
 namespace dshost::host::gate {
 namespace {

@@ -6,8 +6,8 @@
 #include <fstream>
 #include <random>
 
-#include "host/descriptor.hpp"
-#include "host/error.hpp"
+#include "host/base/descriptor.hpp"
+#include "host/base/error.hpp"
 
 namespace dshost::host::gate {
 

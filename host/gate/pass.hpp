@@ -6,7 +6,7 @@
 #include <optional>
 #include <string>
 
-#include "host/topology.hpp"
+#include "host/plan/topology.hpp"
 
 namespace dshost::host::gate {
 

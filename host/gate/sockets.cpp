@@ -14,7 +14,7 @@
 #include <memory>
 #include <tuple>
 
-#include "host/descriptor.hpp"
+#include "host/base/descriptor.hpp"
 
 namespace dshost::host::gate {
 namespace {

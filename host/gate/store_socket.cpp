@@ -3,7 +3,7 @@
 #include <fcntl.h>
 #include <linux/filter.h>
 
-#include "host/error.hpp"
+#include "host/base/error.hpp"
 
 namespace dshost::host::gate {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <deque>
 
-#include "host/descriptor.hpp"
+#include "host/base/descriptor.hpp"
 #include "host/gate/sockets.hpp"
 
 namespace dshost::host::gate {

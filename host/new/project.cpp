@@ -3,8 +3,8 @@
 #include <boost/algorithm/string/replace.hpp>
 
 #include "core/store/durable_file.hpp"
-#include "host/command_line.hpp"
-#include "host/error.hpp"
+#include "host/base/error.hpp"
+#include "host/config/command_line.hpp"
 #include "host/new/templates.hpp"
 
 namespace dshost::host {

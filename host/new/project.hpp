@@ -3,9 +3,11 @@
 
 #include <string>
 
-#include "host/registry.hpp"
+#include "host/registry/registry.hpp"
 
 namespace dshost::host {
+
+inline Names template_kinds() { return {"callback", "model", "strategy"}; }
 
 // Makes the folder NAME in the working directory, and returns what to tell the user.
 std::string write_project(const Names& operands, const Registry& registry);

@@ -32,7 +32,8 @@ def complete(line, **options):
         ("--precision ", ["bf16", "fp16", "fp32"]),
         ("--precision=f", ["--precision=fp16", "--precision=fp32"]),
         ("--recompute=", ["--recompute=false", "--recompute=true"]),
-        ("--ckpt.", []),
+        ("--profile.", []),
+        ("--ckpt.ke", ["--ckpt.keep"]),
         ("--plugin ckpt --ckpt.mo", ["--ckpt.mode", "--ckpt.monitor"]),
         ("--plugin ckpt --ckpt.mode ", ["max", "min"]),
         ("--plugin fsdp --sharded.sta", ["--sharded.stage"]),
@@ -65,8 +66,8 @@ def test_default_plugins_offer_their_options():
 
 
 def test_a_config_file_names_plugins_too(tmp_path):
-    (tmp_path / "run.json").write_text('{"plugin": ["ckpt"]}')
-    assert complete("--config run.json --ckpt.ke", cwd=tmp_path) == ["--ckpt.keep"]
+    (tmp_path / "run.json").write_text('{"plugin": ["profile"]}')
+    assert complete("--config run.json --profile.ma", cwd=tmp_path) == ["--profile.max-events"]
 
 
 def test_a_plugin_given_by_path_is_read_and_not_run():

@@ -52,6 +52,16 @@ def test_one_changed_byte_stops_a_resume(tmp_path, text, machine):
     fit(tmp_path / "run", *job(text, *machine), "--allow-changes")
 
 
+def test_data_may_move_but_not_change_on_the_way(tmp_path, text):
+    unbroken = fit(tmp_path / "unbroken", *job(text))
+    fit(tmp_path / "run", *job(text), "--stop-at-step=5", status=75)
+    moved = text.rename(tmp_path / "staged.txt")
+    edit(moved)
+    assert "training data:" in fit(tmp_path / "run", *job(moved), status=2).stderr
+    edit(moved)
+    assert fit(tmp_path / "run", *job(moved)).weights_hash == unbroken.weights_hash
+
+
 def test_changed_validation_data_stops_a_resume(tmp_path, text):
     both = job(text, "--model.val-data", write_text(tmp_path / "val.txt", SMALL))
     fit(tmp_path / "run", *both, "--stop-at-step=5", status=75)

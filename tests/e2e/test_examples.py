@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.nn import functional
 
-from harness import ROOT, fit
+from harness import ROOT, TEST_PLUGINS, fit
 from twins import assert_same_weights, in_order, initialised, train, weights
 
 PLAIN = ["--data.shuffle=false", "--log-every=1", "--global-batch-size=8", "--max-steps=20"]
@@ -199,3 +199,9 @@ def test_samples_of_one_class_have_no_auc(tmp_path):
     metrics = fit(tmp_path / "run", *model, "--max-steps=1").summary["metrics"]
     assert "val/loss" in metrics
     assert "val/auc" not in metrics
+
+
+def test_a_plugin_in_c_needs_no_library_but_the_c_runtime():
+    dynamic = subprocess.check_output(["readelf", "-d", TEST_PLUGINS / "weight_norm.so"], text=True)
+    needed = {line.split()[-1] for line in dynamic.splitlines() if "NEEDED" in line}
+    assert needed <= {"[libc.so.6]", "[libm.so.6]"}

@@ -94,6 +94,7 @@ def test_a_batch_shared_among_the_ranks_fixes_a_steps_samples(defaults_of, setti
     ("ask", "samples"),
     [
         (lambda self: self.trainer.world_size, 16),
+        (lambda self: self.trainer.num_training_batches, 16),
         (lambda self: self.print(self.trainer.global_step.dtype), None),
         (
             lambda self: isinstance(self.trainer.strategy, lightning.pytorch.strategies.Strategy),

@@ -35,9 +35,8 @@ def fit_alike(exported, factory, folder):
     return run, peer["model"]
 
 
-@pytest.mark.parametrize(
-    "factory", ["small_resnet", pytest.param("resnet18", marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("factory", ["small_resnet", "resnet18"])
 def test_a_resnet_trains_as_in_pytorch_and_loads_back(tmp_path_factory, tmp_path, factory):
     run, peer = fit_alike(export(tmp_path_factory, factory), factory, tmp_path)
     trained = load_file(run.directory / "model.safetensors")

@@ -42,6 +42,7 @@ def test_weights_history_and_checkpoints_are_the_same_to_the_bit(tmp_path, job):
     )
 
 
+@pytest.mark.slow
 def test_clipped_updates_match_pytorch(tmp_path):
     toy = initialised(Toy(), tmp_path, "toy")
     _, norms = train(
@@ -66,6 +67,7 @@ def gappy(tmp_path):
     return [*job, "--global-batch-size=4", "--log-every=5", "--sched.name=linear", *CKPT]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -112,6 +114,7 @@ def test_steps_that_are_not_finite_are_skipped_without_waiting(tmp_path, options
     assert fingerprint(late) == fingerprint(fit(tmp_path / "now", *job))
 
 
+@pytest.mark.slow
 def test_a_stop_waits_for_the_true_step_and_resumes_exactly_under_either_timing(tmp_path, gappy):
     job = [*gappy, "--model.sum", "--model.dropout=0.2", "--devices=2"]
     stopped = fit_late(tmp_path / "run", *job, "--stop-at-step=3", status=75)

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from harness import PLUGINS, dshost, fit
+from harness import dshost, fit
 
 BASE = ["toy", "--max-steps", "20", "--log-every", "1", "--val-every", "5", "--plugin", "scripted"]
 SAVING = [*BASE, "--plugin", "ckpt", "--ckpt.every", "5", "--ckpt.keep", "0"]
@@ -14,13 +14,6 @@ SAVING = [*BASE, "--plugin", "ckpt", "--ckpt.every", "5", "--ckpt.keep", "0"]
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
     return fit(tmp_path_factory.mktemp("unbroken"), *SAVING)
-
-
-def test_the_logger_needs_no_library_but_libc():
-    dynamic = subprocess.check_output(["readelf", "-d", PLUGINS / "logger.so"], text=True)
-    assert [line.split()[-1] for line in dynamic.splitlines() if "NEEDED" in line] == [
-        "[libc.so.6]"
-    ]
 
 
 def test_rows_carry_step_and_epoch_and_agree_with_the_summary(unbroken):

@@ -117,6 +117,7 @@ def test_the_seed_decides_the_result_and_nothing_that_only_watches_does(tmp_path
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "steps"),
     [
@@ -134,6 +135,7 @@ def test_validation_runs_when_asked_and_at_the_end(tmp_path, options, steps):
     assert validated_steps(run) == steps
 
 
+@pytest.mark.slow
 def test_a_training_row_is_the_weighted_mean_since_the_last_one(tmp_path):
     job = ["toy", "--model.samples", 19, "--max-steps", 4, "--devices", 2, "--batch-size", 4]
     each = fit(tmp_path / "each", *job, "--log-every", 1)
@@ -144,6 +146,7 @@ def test_a_training_row_is_the_weighted_mean_since_the_last_one(tmp_path):
     assert some.series("flops")[-1] == 27 * 6 * 16 * 28
 
 
+@pytest.mark.slow
 def test_a_callback_can_end_an_epoch(tmp_path):
     run = fit(tmp_path, "toy", "--data.prefetch", 2, *act("end-epoch", 3))
     assert validated_steps(run) == [3, 43]

@@ -179,3 +179,13 @@ def test_a_mirror_that_release_1_0_wrote_is_restored(tmp_path):
     whole = fit(tmp_path / "whole", *options)
     for row, expected in zip(resumed.history(), whole.history(), strict=True):
         assert row == pytest.approx(expected, rel=1e-4, abs=1e-4)
+
+
+@pytest.mark.parametrize("damage", [os.unlink, lambda path: os.truncate(path, 100)])
+def test_a_finished_runs_weights_come_back_from_the_mirror(stopped, damage):
+    directory, mirror = stopped
+    weights = train(directory, mirror).directory / "model.safetensors"
+    intact = weights.read_bytes()
+    damage(weights)
+    assert "already finished" in train(directory, mirror).stderr
+    assert weights.read_bytes() == intact

@@ -30,6 +30,7 @@ def stop_in(event, step, ranks):
     return ["--probe.action", "term", *where]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2, 3])
 def test_stops_at_random_places_change_nothing(tmp_path, ranks):
     job = [*EVERYTHING, "--devices", ranks]

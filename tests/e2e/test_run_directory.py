@@ -1,12 +1,14 @@
 """A run keeps to the directory that it locked, on any file system."""
 
+import json
+import re
 import shutil
 import subprocess
 
 import pytest
 
 from file_systems import without
-from harness import Run, command, dshost, environment, fit
+from harness import PLUGINS, Run, command, dshost, environment, fit
 from processes import held_at
 
 JOB = ["toy", "--plugin=tensorboard", "--log-every=5"]
@@ -108,6 +110,39 @@ def test_a_restart_keeps_its_settings_though_the_config_file_was_edited(
     assert "settings that it recorded" in dshost(*job, cwd=tmp_path, env=second).stderr
     (directory,) = (tmp_path / "runs/toy").iterdir()
     assert Run(directory).weights_hash == unbroken.weights_hash
+
+
+def test_a_config_file_that_made_a_run_fail_can_be_corrected(tmp_path):
+    env = {"RANK": "0", "WORLD_SIZE": "1", "TORCHELASTIC_RUN_ID": "7"}
+    for samples, status in [(0, 1), (16, 0)]:
+        (tmp_path / "job.yaml").write_text(f"model.samples: {samples}\n")
+        dshost("toy", "--config=job.yaml", status=status, cwd=tmp_path, env=env)
+
+
+def test_a_requeued_job_finds_the_run_that_a_release_with_fewer_settings_began(tmp_path):
+    dshost("toy", "--stop-at-step=9", status=75, cwd=tmp_path, env=job_variables("0"))
+    (directory,) = (tmp_path / "runs/toy").iterdir()
+    older = Run(directory.rename(directory.with_name("7-00000000")))
+    (older.directory / ".command").unlink()
+    settings = {name: value for name, value in older.config.items() if name != "model.carry"}
+    (older.directory / "config.json").write_text(json.dumps(settings))
+
+    other = dshost("toy", "--seed=1", cwd=tmp_path, env=job_variables("1"))
+    assert f"--config {older.directory}/config.json" in other.stderr
+    assert "step-00000009" in dshost("toy", cwd=tmp_path, env=job_variables("1")).stderr
+    assert older.summary["status"] == "finished"
+
+
+def test_an_older_copy_of_a_plugin_still_has_its_files_set_aside(tmp_path):
+    plugin = (PLUGINS / "logger.so").read_bytes()
+    declaration = re.search(rb'"files": \[.*?\]', plugin)[0]
+    (tmp_path / "logger.so").write_bytes(
+        plugin.replace(declaration, b'"options": []'.ljust(len(declaration)))
+    )
+    job = ["toy", "--plugin-dir", tmp_path, "--resume=never"]
+    history = fit(tmp_path / "run", *job).history()
+    fit(tmp_path / "run", *job, "--max-steps=1")
+    assert Run(tmp_path / "run/set-aside/run-1").history() == history
 
 
 def test_a_jobs_script_may_give_one_command_several_configurations(tmp_path):

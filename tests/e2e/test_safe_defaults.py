@@ -1,6 +1,7 @@
 """What a command does when nothing is said: it keeps the work, and gives no wrong number."""
 
 import json
+import shutil
 from collections import defaultdict
 
 import pytest
@@ -113,8 +114,12 @@ def gpt(tmp_path_factory):
 def test_an_evaluation_uses_the_settings_that_the_weights_were_trained_with(tmp_path, gpt):
     job, _, run = gpt
     loss = run.summary["metrics"]["val/loss"]
-    for name, weights in [("a", "checkpoints/last"), ("b", "model.safetensors")]:
-        result = fit(tmp_path / name, "validate", *job, "--init-from", run.directory / weights)
+    last, final = run.directory / "checkpoints/last", run.directory / "model.safetensors"
+    dshost("ckpt", "export", last, tmp_path / "exported.safetensors")
+    copy = shutil.copy(final, tmp_path / "copy.safetensors")
+    assert str(tmp_path.parent).encode() not in copy.read_bytes()
+    for number, weights in enumerate([last, final, tmp_path / "exported.safetensors", copy]):
+        result = fit(tmp_path / str(number), "validate", *job, "--init-from", weights)
         assert result.summary["metrics"]["val/loss"] == pytest.approx(loss, rel=1e-6)
     refused = fit(run.directory, "validate", *job, "--model.heads=4", status=2)
     assert "model.heads: 1 -> 4" in refused.stderr
@@ -125,6 +130,13 @@ def test_weights_that_the_model_has_no_place_for_are_not_dropped_unasked(tmp_pat
     smaller = [*job, *shape, "--model.layers=1", "--max-steps=1", "--init-from", run.directory]
     assert "extra" in fit(tmp_path, *smaller, status=2).stderr
     fit(tmp_path, *smaller, "--init-partial")
+
+
+def test_training_from_weights_does_not_fall_back_on_a_default_unasked(tmp_path, gpt):
+    job, shape, run = gpt
+    tuning = [*job, *(s for s in shape if "heads" not in s), "--init-from", run.directory]
+    assert "model.heads: 1 -> 4" in fit(tmp_path, *tuning, status=2).stderr
+    fit(tmp_path, *tuning, "--model.heads=4", "--max-steps=1")
 
 
 def test_a_second_prediction_keeps_the_first(tmp_path):

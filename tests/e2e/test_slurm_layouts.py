@@ -5,6 +5,7 @@ import socket
 
 import pytest
 
+from harness import TEST_PLUGINS
 from slurm_cluster import SANDBOX, assert_same
 
 pytest_plugins = ["slurm_cluster"]
@@ -103,3 +104,14 @@ def test_a_job_submitted_from_a_terminal_task_has_its_own_tasks(cluster, unbroke
     type_into_a_terminal(cluster, f"{shlex.join(sbatch)} > child-id")
     assert cluster.wait_for_stop((cluster.folder / "child-id").read_text().strip()) == "COMPLETED"
     assert_same(cluster.run, unbroken(ranks, cluster.steps))
+
+
+@pytest.mark.parametrize(
+    ("options", "visible"), [("-N1 -n2 --gpus-per-task=2", 2), ("-N1 -n1 --gpus-per-node=4", 4)]
+)
+def test_a_task_starts_a_rank_for_each_of_its_gpus(cluster, options, visible):
+    """The driver is a stand-in, so each rank fails once it has introduced itself."""
+    driver = f"env LD_LIBRARY_PATH={TEST_PLUGINS / 'mock-driver'} TEST_GPUS={visible}"
+    job = cluster.submit(options, "--accelerator=cuda", start=f"srun {driver}")
+    assert cluster.wait_for_stop(job) == "FAILED"
+    assert "as rank 0 of 4" in (cluster.run.directory / "logs/rank-0.log").read_text()

@@ -206,6 +206,7 @@ def test_a_nan_stops_the_run_naming_the_step_and_is_never_saved(tmp_path, ranks)
     assert run.checkpoints[-1] == 4
 
 
+@pytest.mark.slow
 def test_a_skipped_nan_step_leaves_no_trace_in_weights_buffers_or_metrics(tmp_path):
     toy = initialised(Toy(norm=True), tmp_path, "toy", "--model.norm", "sync")
     batches = [keys for keys in in_order(80, 8, 10) if 39 not in keys]
@@ -220,6 +221,7 @@ def test_a_skipped_nan_step_leaves_no_trace_in_weights_buffers_or_metrics(tmp_pa
     assert_same_weights(weights(run), toy.state_dict())
 
 
+@pytest.mark.slow
 def test_a_run_that_can_only_skip_gives_up(tmp_path):
     run = fit(
         tmp_path,

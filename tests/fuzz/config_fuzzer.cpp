@@ -1,7 +1,7 @@
 #include <set>
 
-#include "host/config_file.hpp"
-#include "host/error.hpp"
+#include "host/base/error.hpp"
+#include "host/config/config_file.hpp"
 #include "tests/fuzz/fuzz.hpp"
 
 namespace dshost::fuzz {

@@ -1,5 +1,5 @@
-#include "host/elf_note.hpp"
-#include "host/error.hpp"
+#include "host/base/error.hpp"
+#include "host/registry/elf_note.hpp"
 #include "tests/fuzz/fuzz.hpp"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {

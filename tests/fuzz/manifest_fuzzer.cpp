@@ -1,4 +1,4 @@
-#include "core/store/manifest.hpp"
+#include "core/store/checkpoint_manifest.hpp"
 #include "tests/fuzz/fuzz.hpp"
 
 namespace dshost::fuzz {

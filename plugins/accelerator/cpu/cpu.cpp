@@ -70,7 +70,7 @@ class Cpu : public dshost::Accelerator {
 }  // namespace
 
 DSHOST_PLUGIN(Cpu, {
-  "name": "cpu", "kind": "accelerator",
+  "name": "cpu", "kind": "accelerator", "device": "cpu",
   "help": "The processor, with shared memory or Gloo between ranks",
   "options": [
     {"name": "kernels", "type": "choice", "choices": ["auto", "avx2", "avx512", "libtorch"],

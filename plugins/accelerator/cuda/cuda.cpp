@@ -161,7 +161,8 @@ class Cuda : public dshost::Accelerator {
 }  // namespace
 
 DSHOST_PLUGIN(Cuda, {
-  "name": "cuda", "kind": "accelerator", "help": "NVIDIA GPUs, with NCCL between ranks",
+  "name": "cuda", "kind": "accelerator", "device": "cuda",
+  "help": "NVIDIA GPUs, with NCCL between ranks",
   "options": [
     {"name": "share", "type": "bool", "default": false,
      "help": "Let several ranks share a GPU, and talk through Gloo"},

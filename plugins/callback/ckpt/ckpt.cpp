@@ -4,6 +4,7 @@
 #include <chrono>
 #include <deque>
 #include <dshost/sdk/monitor.hpp>
+#include <dshost/sdk/run_layout.hpp>
 #include <dshost/sdk/state.hpp>
 
 #include "mirror/mirror.hpp"
@@ -216,7 +217,7 @@ class Ckpt : public Plugin {
     }
     const Verdict verdict = judge(rules, stored, committed);
     // The link moves first, so that a kill in between leaves it pointing at something.
-    if (verdict.best) host().check(store().link(&store(), "best", *verdict.best));
+    if (verdict.best) host().check(store().link(&store(), kBestLink, *verdict.best));
     for (const int64_t step : verdict.remove) host().check(store().remove(&store(), step));
     return verdict.remove;
   }

@@ -63,7 +63,7 @@ class EarlyStop : public dshost::MetricFollower<> {
 DSHOST_PLUGIN(EarlyStop, {
   "name": "early-stop", "kind": "callback",
   "help": "Finishes the run when a metric stops improving",
-  "monitors": true,
+  "monitors": true, "steers": true,
   "options": [
     {"name": "monitor", "type": "string", "default": "val/loss",
      "help": "The metric to watch, in place of the run's --monitor"},

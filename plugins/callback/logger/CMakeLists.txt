@@ -1,7 +1,7 @@
-add_library(logger_history OBJECT csv.c files.c history.c json.c media_folder.c row.c)
-target_link_libraries(logger_history PUBLIC dshost::api)
+find_package(Boost REQUIRED)
 
-dshost_add_plugin(logger SOURCES logger.c LIBRARIES logger_history)
+add_library(logger_history OBJECT csv.cpp file.cpp history.cpp media_folder.cpp row.cpp)
+target_link_libraries(logger_history
+  PUBLIC dshost::api PRIVATE Boost::headers nlohmann_json::nlohmann_json)
 
-set_target_properties(logger_history logger_plugin PROPERTIES C_EXTENSIONS OFF)
-target_compile_definitions(logger_history PUBLIC _POSIX_C_SOURCE=200809L)
+dshost_add_plugin(logger SOURCES logger.cpp LIBRARIES logger_history)

@@ -1,9 +1,9 @@
 // dshost-mlflow RUN_DIR: sends what a run that has ended could not.
-#include <dshost/replica.h>
 #include <fcntl.h>
 #include <sys/file.h>
 
 #include <dshost/sdk/host.hpp>
+#include <dshost/sdk/run_layout.hpp>
 #include <iostream>
 
 #include "sender.hpp"
@@ -27,9 +27,9 @@ json read_object(const fs::path& path) {
 // A training run's, or else the last evaluation's.
 Journal find_journal(const fs::path& directory) {
   std::string id;
-  if (!(std::ifstream(directory / DSH_RUN_ID_FILE) >> id)) {
+  if (!(std::ifstream(directory / kRunIdFile) >> id)) {
     std::error_code none;
-    for (const auto& entry : fs::directory_iterator(directory / "mlflow", none)) {
+    for (const auto& entry : fs::directory_iterator(directory / kOutboxFolder, none)) {
       if (entry.path().extension() == ".jsonl") id = std::max(id, entry.path().stem().string());
     }
   }
@@ -43,7 +43,7 @@ Journal find_journal(const fs::path& directory) {
 
 // For the life of the process: a run that resumed now would cut the journal.
 void lock(const fs::path& directory) {
-  const int file = ::open((directory / ".lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+  const int file = ::open((directory / kLockFile).c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
   if (file >= 0 && ::flock(file, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
     throw UsageError("the run in " + directory.string() + " is going on, and sends for itself");
   }
@@ -51,7 +51,7 @@ void lock(const fs::path& directory) {
 
 // A run without a summary was killed.
 Status status_of(const Journal& journal) {
-  const std::string status = read_object(journal.directory() / "summary.json").value("status", "");
+  const std::string status = read_object(journal.directory() / kSummaryFile).value("status", "");
   const auto ended = std::chrono::file_clock::to_sys(fs::last_write_time(journal.file()));
   const std::map<std::string, std::string> words{{"finished", "FINISHED"}, {"failed", "FAILED"}};
   return {words.contains(status) ? words.at(status) : "KILLED",
@@ -63,7 +63,7 @@ void say(const std::string& text) { std::cerr << "dshost-mlflow: " << text << '\
 void send(const fs::path& directory) {
   const Journal journal = find_journal(directory);
   lock(directory);
-  const json uri = read_object(directory / "config.json").value("mlflow.uri", json());
+  const json uri = read_object(directory / kConfigFile).value("mlflow.uri", json());
   const Server server(find_access(uri.is_string() ? Text(uri.get<std::string>()) : std::nullopt));
   if (Delivery delivery = journal.delivery(); delivery.has_gaps) {
     delivery.start_over();

@@ -46,10 +46,10 @@ int64_t now_ms() {
 Journal::Journal(fs::path directory, std::string run_id)
     : directory_(std::move(directory)), run_id_(std::move(run_id)) {}
 
-fs::path Journal::file() const { return directory_ / "mlflow" / (run_id_ + ".jsonl"); }
+fs::path Journal::file() const { return directory_ / kOutboxFolder / (run_id_ + ".jsonl"); }
 
 fs::path Journal::pending(const std::string& artifact) const {
-  return directory_ / "mlflow" / "pending" / artifact;
+  return directory_ / kOutboxFolder / "pending" / artifact;
 }
 
 bool Journal::read(uint64_t offset, const std::function<bool(const json&, uint64_t)>& visit) const {

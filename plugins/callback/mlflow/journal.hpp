@@ -16,6 +16,8 @@
 
 namespace dshost::mlflow {
 
+inline constexpr const char* kOutboxFolder = "mlflow";
+
 int64_t now_ms();
 
 struct Delivery {

@@ -5,6 +5,7 @@
 #include <dshost/sdk/courier.hpp>
 #include <dshost/sdk/directory.hpp>
 #include <dshost/sdk/plugin.hpp>
+#include <dshost/sdk/run_layout.hpp>
 #include <dshost/sdk/state.hpp>
 #include <random>
 #include <unordered_map>
@@ -79,7 +80,7 @@ class Mlflow : public Plugin {
   void open_journal() {
     std::string id;
     if (run().command == DSH_FIT) {
-      std::ifstream(files_ / DSH_RUN_ID_FILE) >> id;
+      std::ifstream(files_ / kRunIdFile) >> id;
     } else {
       id = "evaluation-" + std::to_string(now_ms()) + "-" + std::to_string(std::random_device()());
     }
@@ -252,6 +253,7 @@ class Mlflow : public Plugin {
 
 DSHOST_PLUGIN(dshost::mlflow::Mlflow, {
   "name": "mlflow", "kind": "callback", "help": "Logs settings, metrics and media to an MLflow server",
+  "files": [{"path": "mlflow", "kind": "outbox"}],
   "options": [
     {"name": "uri", "type": "address", "help": "The server; by default MLFLOW_TRACKING_URI",
      "credentials": "Set MLFLOW_TRACKING_TOKEN, or MLFLOW_TRACKING_USERNAME and _PASSWORD"},

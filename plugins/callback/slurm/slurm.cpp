@@ -85,6 +85,8 @@ class Slurm : public dshost::Plugin {
     placement->local_process = task->local_index;
     placement->one_rank = task->one_rank ? 1 : 0;
     placement->cores = task->cores;
+    placement->gpus = task->gpus;
+    placement->is_task = 1;
     placement->host = meeting_host_.c_str();
     placement->port = host().option<std::optional<int32_t>>("port").value_or(
         slurm::derive_port(job_->number, task->step));
@@ -250,7 +252,7 @@ class Slurm : public dshost::Plugin {
       if (is_wanted) note_->ask_for_requeue();
       return;
     }
-    const slurm::Requeue outcome = slurm::requeue_if_due(*job_, is_wanted, {1s, 4s});
+    const slurm::Requeue outcome = slurm::requeue_if_due(*job_, is_wanted, {1s, 2s, 4s, 8s, 16s});
     if (outcome == slurm::Requeue::kDone) {
       host().info("requeued job " + job_->id + " at step " + std::to_string(run().progress->step));
     } else if (outcome == slurm::Requeue::kAlreadyEnding && is_wanted) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <dshost/sdk/utf8.hpp>
 #include <nlohmann/json.hpp>
 #include <protozero/pbf_builder.hpp>
 #include <protozero/pbf_message.hpp>
@@ -42,12 +43,6 @@ constexpr int32_t kStatusStart = 1;
 constexpr int32_t kStatusSuccess = 1;
 constexpr int32_t kStatusFailure = 2;
 constexpr int32_t kTypeString = 7;
-
-// One string that is not UTF-8 would make Python refuse the whole event.
-std::string valid_utf8(const std::string& text) {
-  if (std::ranges::all_of(text, [](unsigned char c) { return c < 0x80; })) return text;
-  return json::parse(json(text).dump(-1, ' ', false, json::error_handler_t::replace));
-}
 
 template <class Fill>
 std::string event_at(Moment moment, const Fill& fill) {
@@ -178,6 +173,7 @@ std::string scalars_event(Moment moment,
     pbf_builder<Summary> summary(event, Event::kSummary);
     for (const auto& [tag, number] : values) {
       pbf_builder<Value> value(summary, Summary::kValue);
+      // One string that is not UTF-8 would make Python refuse the whole event.
       value.add_string(Value::kTag, valid_utf8(tag));
       value.add_float(Value::kScalar, static_cast<float>(number));
     }

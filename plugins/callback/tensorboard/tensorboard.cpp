@@ -162,5 +162,8 @@ class TensorBoard : public MediaSink {
 
 DSHOST_PLUGIN(dshost::tensorboard::TensorBoard, {
   "name": "tensorboard", "kind": "callback",
-  "help": "Writes metrics, media and settings as TensorBoard's event files"
+  "help": "Writes metrics, media and settings as TensorBoard's event files",
+  "files": [
+    {"path": "tensorboard", "kind": "log", "sign": "tensorboard/*events.out.tfevents.*.dshost.*"}
+  ]
 });

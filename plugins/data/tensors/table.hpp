@@ -38,6 +38,7 @@ class Table {
   // In order of the tensors' names, with repeats.
   [[nodiscard]] std::vector<std::filesystem::path> files() const {
     std::vector<std::filesystem::path> paths;
+    paths.reserve(columns_.size());
     for (const auto& [name, column] : columns_) paths.push_back(column.file.path());
     return paths;
   }

@@ -200,7 +200,7 @@ class Exported final : public dshost::Model {
 }  // namespace exported
 
 DSHOST_PLUGIN(exported::Exported, {
-  "name": "exported", "kind": "model", "data": "tensors",
+  "name": "exported", "kind": "model", "opens": ".pt2", "data": "tensors",
   "help": "Runs a model from dshost-export; give its .pt2 file as MODEL",
   "options": [
     {"name": "data", "type": "path", "help": "The folder that dshost-export --data wrote"},

@@ -1,27 +1,23 @@
 #include <gtest/gtest.h>
 #include <unistd.h>
 
+#include <array>
 #include <bit>
-#include <cerrno>
 #include <cmath>
-#include <cstring>
 #include <fstream>
-#include <memory>
 #include <random>
 #include <sstream>
 
-extern "C" {
-#include "plugins/callback/logger/history.h"
-#include "plugins/callback/logger/row.h"
-}
+#include "plugins/callback/logger/history.hpp"
+#include "plugins/callback/logger/row.hpp"
 
+namespace dshost::logger {
 namespace {
 
 std::string row(int64_t step, const char* name = "loss", double value = 0.5) {
   const dsh_progress progress{.step = step, .epoch = 1};
   const dsh_event event{.metric_count = 1, .metric_names = &name, .metric_values = &value};
-  const std::unique_ptr<char, decltype(&std::free)> text(format_row(&progress, &event), std::free);
-  return text.get();
+  return format_row(progress, event);
 }
 
 std::string number(double value) {
@@ -59,24 +55,48 @@ TEST(LoggerRow, NonFiniteValuesAreNull) {
 }
 
 TEST(LoggerRow, NamesAreEscapedAndCannotHideTheStep) {
-  EXPECT_NE(row(1, "\"a\\\n%sé").find(R"("\"a\\\u000a%sé": )"), std::string::npos);
+  EXPECT_NE(row(1, "\"a\\\n%sé").find(R"("\"a\\\n%sé": )"), std::string::npos);
   EXPECT_NE(row(1, "step").find(R"("logged/step": 0.5)"), std::string::npos);
+}
+
+TEST(LoggerRow, ANameThatIsNotUtf8StillGivesJson) {
+  EXPECT_EQ(row(1, "a\xff,\n"), "{\"step\": 1, \"epoch\": 1, \"a\uFFFD,\\n\": 0.5}\n");
+}
+
+TEST(LoggerRow, OfMediaHasItsFieldsInOrder) {
+  const std::array edges{0.0, 0.5, 1.0};
+  const std::array<int64_t, 2> counts{3, 4};
+  dsh_histogram histogram{.bucket_count = 2,
+                          .edges = edges.data(),
+                          .counts = counts.data(),
+                          .non_finite = 1,
+                          .sum = 2.5,
+                          .sum_of_squares = INFINITY};
+  const dsh_media_item item{.kind = DSH_MEDIA_HISTOGRAM,
+                            .name = "h",
+                            .from = DSH_MEDIA_EVERY_RANK,
+                            .rank = 1,
+                            .step = 2,
+                            .time = 1798208999.1234,
+                            .histogram = &histogram};
+  EXPECT_EQ(format_media_row(item),
+            R"({"step": 2, "epoch": 0, "time": 1798208999.123, "name": "h", "rank": 1, )"
+            R"("kind": "histogram", "edges": [0, 0.5, 1], "counts": [3, 4], "non_finite": 1, )"
+            R"("sum": 2.5, "sum_of_squares": null})"
+            "\n");
+  EXPECT_EQ(step_of_row(format_media_row(item)), 2);
+  histogram = {};
+  EXPECT_NE(format_media_row(item).find(R"("edges": [], "counts": [], )"), std::string::npos);
 }
 
 class LoggerHistory : public testing::Test {
  protected:
-  void TearDown() override {
-    history_close(&history);
-    unlink(path.c_str());
-  }
+  void TearDown() override { unlink(path.c_str()); }
 
   void open_with(const std::string& text) {
-    history_close(&history);
     std::ofstream(path) << text;
-    ASSERT_TRUE(history_open(&history, path.c_str()));
+    history.emplace(path);
   }
-
-  bool append(const std::string& text) { return history_append(&history, strdup(text.c_str())); }
 
   [[nodiscard]] std::string contents() const {
     std::ostringstream text;
@@ -85,49 +105,60 @@ class LoggerHistory : public testing::Test {
   }
 
   std::string path = testing::TempDir() + "dshost-history-" + std::to_string(getpid());
-  History history{};
+  std::optional<History> history;
   std::string second = row(2);
-  Mark after_second{static_cast<int64_t>(row(1).size() + second.size()), second.data()};
+  Mark after_second{static_cast<int64_t>(row(1).size() + second.size()), second};
 };
 
 TEST_F(LoggerHistory, CuttingToAMarkDropsLaterRowsOfTheSameStep) {
   open_with(row(1) + row(2) + row(2, "val/loss") + "{\"st");
-  ASSERT_TRUE(history_holds(&history, &after_second));
-  ASSERT_TRUE(history_cut_to(&history, &after_second));
-  ASSERT_TRUE(append(row(3)));
+  ASSERT_TRUE(history->holds(after_second));
+  history->cut_to(after_second);
+  history->append(row(3));
   EXPECT_EQ(contents(), row(1) + row(2) + row(3));
-  EXPECT_EQ(history.end.length, contents().size());
+  EXPECT_EQ(history->end().length, contents().size());
 }
 
 TEST_F(LoggerHistory, AMarkIsNotFoundInAShorterOrAnotherFile) {
   open_with(row(1));
-  EXPECT_FALSE(history_holds(&history, &after_second));
+  EXPECT_FALSE(history->holds(after_second));
   open_with(row(1) + row(2, "loss", 0.7) + row(3));
-  EXPECT_FALSE(history_holds(&history, &after_second));
+  EXPECT_FALSE(history->holds(after_second));
 }
 
 TEST_F(LoggerHistory, CuttingByStepKeepsTheWholeRowsOfAFileTornAnywhere) {
   const std::string whole = row(1) + row(2) + row(3);
   for (size_t length = 0; length <= whole.size(); ++length) {
     open_with(whole.substr(0, length));
-    ASSERT_TRUE(history_cut_after(&history, 2));
-    ASSERT_TRUE(append(row(9)));
+    history->cut_after(2);
+    history->append(row(9));
     const size_t kept = std::min<size_t>(length / second.size(), 2);
     ASSERT_EQ(contents(), whole.substr(0, kept * second.size()) + row(9)) << length;
-    ASSERT_TRUE(history_holds(&history, &history.end));
+    ASSERT_TRUE(history->holds(history->end()));
   }
 }
 
 TEST_F(LoggerHistory, CuttingByStepStopsAtZerosLeftByAPowerCut) {
   open_with(row(1) + std::string(5, '\0') + row(2));
-  ASSERT_TRUE(history_cut_after(&history, 2));
+  history->cut_after(2);
   EXPECT_EQ(contents(), row(1));
 }
 
+TEST_F(LoggerHistory, CuttingByStepKeepsTheFirstReleasesRowsWithOddNames) {
+  const std::string odd = "{\"step\": 1, \"epoch\": 0, \"\xff\\u000a\": 1}\n";
+  open_with(odd + row(2) + row(3));
+  history->cut_after(2);
+  EXPECT_EQ(contents(), odd + row(2));
+}
+
 TEST_F(LoggerHistory, AFullDiskIsReportedAtOnce) {
-  ASSERT_TRUE(history_open(&history, "/dev/full"));
-  EXPECT_FALSE(append(row(1)));
-  EXPECT_EQ(errno, ENOSPC);
+  try {
+    History("/dev/full").append(row(1));
+    ADD_FAILURE() << "the row was taken";
+  } catch (const std::system_error& error) {
+    EXPECT_EQ(error.code(), std::errc::no_space_on_device);
+  }
 }
 
 }  // namespace
+}  // namespace dshost::logger

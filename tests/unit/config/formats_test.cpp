@@ -1,5 +1,5 @@
 // From the text of a config file to its keys and values.
-#include "host/config_file.hpp"
+#include "host/config/config_file.hpp"
 #include "tests/unit/host/refusal.hpp"
 
 namespace dshost::host {

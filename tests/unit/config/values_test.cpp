@@ -1,5 +1,5 @@
 // A value in a file is read by its option's type.
-#include "host/config_file.hpp"
+#include "host/config/config_file.hpp"
 #include "tests/unit/host/refusal.hpp"
 
 namespace dshost::host {

@@ -4,9 +4,9 @@
 #include <atomic>
 #include <stdexcept>
 
-#include "core/loop/prefetcher.hpp"
-#include "core/loop/requests.hpp"
+#include "core/data/prefetcher.hpp"
 #include "core/loop/throughput.hpp"
+#include "core/run/requests.hpp"
 
 namespace dshost {
 namespace {

@@ -1,4 +1,4 @@
-#include "host/machine.hpp"
+#include "host/plan/machine.hpp"
 
 #include <gtest/gtest.h>
 

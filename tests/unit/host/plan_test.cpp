@@ -1,8 +1,15 @@
 // From a command line and config files to a plan, among plugins that exist only as manifests.
-#include "host/plan.hpp"
+#include "host/plan/plan.hpp"
 
-#include "host/config_file.hpp"
-#include "host/rendezvous.hpp"
+#include <dshost/directory.h>
+#include <unistd.h>
+
+#include <fstream>
+
+#include "host/config/config_file.hpp"
+#include "host/config/site.hpp"
+#include "host/launch/rendezvous.hpp"
+#include "host/plan/plan_text.hpp"
 #include "tests/unit/host/refusal.hpp"
 
 namespace dshost::host {
@@ -13,11 +20,13 @@ using testing::HasSubstr;
 using testing::Not;
 
 constexpr const char* kCore = R"({"name": "core", "kind": "core", "options": [
-  {"name": "devices", "type": "int", "alters-result": false},
+  {"name": "devices", "type": "int", "alters-result": false, "per-node": true},
   {"name": "threads", "type": "int", "alters-result": false},
   {"name": "accelerator", "type": "string", "default": "auto", "alters-result": false},
   {"name": "run-dir", "type": "path", "alters-result": false},
+  {"name": "max-restarts", "type": "int", "default": 0, "alters-result": false},
   {"name": "max-steps", "type": "int"}, {"name": "max-epochs", "type": "int"},
+  {"name": "init-from", "type": "path", "alters-result": false},
   {"name": "resume", "type": "string", "default": "auto", "transient": true},
   {"name": "optim.name", "type": "string", "default": "adam"},
   {"name": "optim.lr", "type": "float", "default": 1},
@@ -25,7 +34,15 @@ constexpr const char* kCore = R"({"name": "core", "kind": "core", "options": [
 
 constexpr std::array kPlugins{
     R"({"name": "cpu", "kind": "accelerator"})",
-    R"({"name": "cuda", "kind": "accelerator"})",
+    R"({"name": "cuda", "kind": "accelerator", "device": "cuda"})",
+    R"({"name": "turbo", "kind": "accelerator", "device": "cuda",
+        "options": [{"name": "share", "type": "bool"}]})",
+    R"({"name": "diary", "kind": "callback",
+        "files": [{"path": "notes", "kind": "log"}, {"path": "days.jsonl", "kind": "history"}]})",
+    R"({"name": "post", "kind": "callback", "files": [{"path": "notes", "kind": "outbox"}]})",
+    R"({"name": "umpire", "kind": "callback", "steers": true,
+        "options": [{"name": "patience", "type": "int"}]})",
+    R"({"name": "graphs", "kind": "model", "opens": ".graph"})",
     R"({"name": "single", "kind": "strategy", "ranks": "one"})",
     R"({"name": "ddp", "kind": "strategy", "options": [{"name": "bucket", "type": "int"}]})",
     R"({"name": "sharded", "kind": "strategy",
@@ -78,10 +95,10 @@ std::string names_in(const Plan& plan) {
 }
 
 TEST(Choice, NamedPluginsComeOnceAndBeforeTheDefaults) {
-  EXPECT_EQ(names_in(plan_of({"net"})), "cpu net progress logger single adam constant");
+  EXPECT_EQ(names_in(plan_of({"net"})), "cpu net ckpt progress logger single adam constant");
   EXPECT_EQ(names_in(plan_of({"--plugin=logger", "--plugin=ddp", "--plugin=logger", "--plugin=sgd",
                               "--no-plugin=progress", "net"})),
-            "cpu net logger ddp sgd constant");
+            "cpu net logger ddp ckpt sgd constant");
 }
 
 TEST(Choice, RivalsAndMisplacedKindsAreRefused) {
@@ -109,6 +126,14 @@ TEST(Ranks, FollowStrategyAndGpusAndShareTheCores) {
   EXPECT_EQ(value_of("threads", {"--devices=3", "net"}), "2");
   EXPECT_EQ(value_of("threads", {"--devices=9", "net"}), "1");
   EXPECT_REFUSED(plan_of({"--devices=2", "--plugin=single", "net"}), "runs one rank");
+}
+
+TEST(Ranks, FollowTheGpusUnderAnyAcceleratorWhoseManifestAsks) {
+  EXPECT_EQ(plan_of({"--plugin=turbo", "--plugin=ddp", "net"}, {}, 4).topology.ranks, 4);
+  EXPECT_REFUSED(plan_of({"--plugin=turbo", "net"}), "is turbo, but no GPU is visible");
+  EXPECT_REFUSED(plan_of({"--plugin=turbo", "--devices=3", "net"}, {}, 2), "pass --turbo.share");
+  EXPECT_EQ(
+      plan_of({"--plugin=turbo", "--turbo.share", "--devices=3", "net"}, {}, 2).topology.ranks, 3);
 }
 
 TEST(Ranks, ASchedulersProcessesMultiplyThem) {
@@ -242,7 +267,7 @@ TEST(Layering, FlagsMayDisplaceAConfigsPluginsAndTheirKeys) {
   const Names saved{plan_of({"--plugin=ddp", "net"}).settings.config_json()};
   EXPECT_EQ(
       names_in(plan_of({"--plugin=single", "--optim.name=sgd", "--no-plugin=progress"}, saved)),
-      "cpu net single logger sgd constant");
+      "cpu net single ckpt logger sgd constant");
   EXPECT_REFUSED(plan_of({"--optim.name=sgd", "--optim.beta=1"}, saved), "add --plugin adam");
   EXPECT_REFUSED(plan_of({"--optim.name=sgd", "net"}, {R"({"optim.lrr": 1})"}), "optim.lr?");
   EXPECT_THAT(names_in(plan_of({"--devices=2"}, {plan_of({"net"}).settings.config_json()})),
@@ -268,6 +293,60 @@ TEST(Settings, TheResultDependsOnDataAndOptimizerButNotOnRanks) {
   EXPECT_EQ(result({"net"}), result({"--devices=3", "--ddp.bucket=1", "net"}));
   EXPECT_NE(result({"net"}), result({"--plugin=words", "net"}));
   EXPECT_THAT(result({"--plugin=sgd", "net"}), HasSubstr(R"("optim.name": "sgd")"));
+}
+
+TEST(Settings, ThatNodesMustShareLeaveOutPluginsAndPlaces) {
+  const auto shared = [](const Names& line) { return plan_of(line).settings.shared_json(); };
+  EXPECT_THAT(
+      shared({"--no-plugin=progress", "--logger.token=x", "net"}),
+      Not(testing::ContainsRegex(R"re("(model|plugin|no-plugin|devices|logger.token)")re")));
+  EXPECT_NE(shared({"net"}), shared({"--resume=never", "net"}));
+}
+
+TEST(DeclaredFiles, ComeOnceFromAllPluginsAndFromLoadedOnesFirst) {
+  const auto kinds_of = [](const char* path, const Names& line) {
+    std::vector<int32_t> kinds;
+    for (const DeclaredFile& file : plan_of(line).declared_files) {
+      if (file.path == path) kinds.push_back(file.kind);
+    }
+    return kinds;
+  };
+  EXPECT_THAT(kinds_of("days.jsonl", {"net"}), ElementsAre(DSH_FILE_HISTORY));
+  EXPECT_THAT(kinds_of("notes", {"net"}), ElementsAre(DSH_FILE_LOG));
+  EXPECT_THAT(kinds_of("notes", {"--plugin=post", "net"}), ElementsAre(DSH_FILE_OUTBOX));
+}
+
+TEST(ModelFile, IsRunByThePluginThatOpensItAndKnownByItsContents) {
+  const std::string path = testing::TempDir() + std::to_string(::getpid()) + ".graph";
+  const auto plan_with = [&](const char* contents) {
+    std::ofstream(path) << contents;
+    return plan_of({path});
+  };
+  const Plan plan = plan_with("one");
+  EXPECT_EQ(plan.plugins.at(1).file->library(), "/plugins/graphs.so");
+  EXPECT_EQ(plan.settings.text("model"), path);
+  EXPECT_NE(plan.settings.result_json(), plan_with("two").settings.result_json());
+  std::filesystem::remove(path);
+  EXPECT_REFUSED(plan_of({}, {R"({"model": "absent.graph"})"}),
+                 "cannot read /configs/absent.graph");
+}
+
+TEST(SiteDefaults, CannotBringInOrSetAPluginThatSteersTheRun) {
+  const auto check = [](const char* text) {
+    Names warnings;
+    checked_site_defaults(parse_config(text, "/site.yaml", Source::kSite),
+                          request_of({"net"}).registry, warnings);
+  };
+  EXPECT_NO_THROW(check("plugin: [diary]"));
+  EXPECT_REFUSED(check("plugin: [umpire]"), "is for each run to choose");
+  EXPECT_REFUSED(check("umpire.patience: 1"), "is for each run to choose");
+}
+
+TEST(JobDirectory, IsTheSameForTheDraftAndThePlan) {
+  const Placement placement{.process_count = 2, .job_id = "7"};
+  EXPECT_EQ(job_directory(plan_of({"net"}), placement),
+            intended_run_directory(plan_of({"net"}, {}, 0, placement)));
+  EXPECT_TRUE(job_directory(plan_of({"--run-dir=/here", "net"}), placement).empty());
 }
 
 TEST(ResumeCommand, IsQuotedAndFreeOfTransientAndSecretOptions) {

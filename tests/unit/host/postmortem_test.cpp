@@ -1,4 +1,4 @@
-#include "host/postmortem.hpp"
+#include "host/watch/postmortem.hpp"
 
 #include <gtest/gtest.h>
 

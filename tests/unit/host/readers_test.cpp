@@ -1,12 +1,14 @@
 // Everything that reads bytes which the host did not write.
+#include <dshost/directory.h>
 #include <elf.h>
 
 #include <cstring>
+#include <dshost/sdk/run_layout.hpp>
 #include <fstream>
 #include <iterator>
 #include <random>
 
-#include "host/manifest.hpp"
+#include "host/registry/manifest.hpp"
 #include "tests/unit/host/refusal.hpp"
 
 namespace dshost::host {
@@ -78,6 +80,53 @@ TEST(Manifest, ErrorsNameTheKey) {
   EXPECT_REFUSED(option(R"("type": "int", "min": 1, "default": 0)"), "'options.every.default'");
   EXPECT_REFUSED(option(R"("type": "choice")"), "'options.every.choices'");
   EXPECT_REFUSED(option(R"("type": "int"}, {"name": "every", "type": "int")"), "appears twice");
+}
+
+DeclaredFile file_entry(const std::string& path, const std::string& keys = R"("kind": "log")") {
+  return manifest_of(R"("files": [{"path": ")" + path + "\", " + keys + "}]").files.at(0);
+}
+
+TEST(Manifest, ACollectionsIndexIsItsSignUnlessItHasAnother) {
+  const std::string keys = R"("kind": "collection", "index": "media/index.jsonl")";
+  EXPECT_EQ(file_entry("media", keys).kind, DSH_FILE_COLLECTION);
+  EXPECT_EQ(file_entry("media", keys).sign, "media/index.jsonl");
+  EXPECT_EQ(file_entry("media", keys + R"(, "sign": "media/*.png")").sign, "media/*.png");
+  EXPECT_EQ(file_entry("Notes.txt").sign, "");
+}
+
+TEST(Manifest, AFileIsOnePlainNameThatDshostDoesNotUse) {
+  for (const char* path : {"", "a/b", "/a", "../a", "a*", "a b", "-a", "a\\u0000"}) {
+    EXPECT_REFUSED(file_entry(path), "must be one name") << path;
+  }
+  for (const char* path :
+       {".", "..", kRunIdFile, kLockFile, kConfigFile, kSummaryFile, kModelFile,
+        kPredictedTensorsFile, kPredictedTextsFile, kCheckpointsFolder, kLogsFolder,
+        kSetAsideFolder, kCheckpointManifestFile, "site-defaults.json", "test"}) {
+    EXPECT_REFUSED(file_entry(path), "is dshost's own") << path;
+  }
+  EXPECT_REFUSED(file_entry("a", R"("kind": "log"}, {"path": "a", "kind": "log")"),
+                 "appears twice");
+  EXPECT_REFUSED(file_entry("a", R"("kind": "diary")"), "'files.a.kind' must be history, log");
+  EXPECT_REFUSED(file_entry("a", R"("kind": "log", "sing": "b")"), "did you mean sign?");
+}
+
+TEST(Manifest, OnlyACollectionHasAnIndexAndThatLiesInItsFolder) {
+  EXPECT_REFUSED(file_entry("a", R"("kind": "collection")"), "must be given with the kind");
+  EXPECT_REFUSED(file_entry("a", R"("kind": "log", "index": "a/b")"), "and only then");
+  for (const std::string index : {"a", "a/", "ab/c", "b/c", "a/../config.json", "/a/b"}) {
+    EXPECT_REFUSED(file_entry("a", R"("kind": "collection", "index": ")" + index + "\""),
+                   "must lie in that folder")
+        << index;
+  }
+}
+
+TEST(Manifest, AModelOpensOnlyASuffixThatNoPluginHas) {
+  for (const std::string suffix : {"onnx", ".", ".so", "./a"}) {
+    EXPECT_REFUSED(
+        parse_manifest({.json = R"({"name": "m", "kind": "model", "opens": ")" + suffix + "\"}"}),
+        "must be the suffix")
+        << suffix;
+  }
 }
 
 TEST(Manifest, KeysOfALaterAbiAreIgnored) {

@@ -2,7 +2,7 @@
 
 #include <gmock/gmock.h>
 
-#include "host/error.hpp"
+#include "host/base/error.hpp"
 
 #define EXPECT_REFUSED(statement, words) \
   EXPECT_THAT([&] { statement; },        \

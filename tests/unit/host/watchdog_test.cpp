@@ -1,4 +1,4 @@
-#include "host/watchdog.hpp"
+#include "host/watch/watchdog.hpp"
 
 #include <gtest/gtest.h>
 

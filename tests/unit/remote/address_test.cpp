@@ -1,7 +1,7 @@
 #include <gmock/gmock.h>
 
-#include "host/error.hpp"
-#include "host/option.hpp"
+#include "host/base/error.hpp"
+#include "host/registry/option.hpp"
 
 namespace dshost::host {
 namespace {

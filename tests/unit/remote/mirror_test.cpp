@@ -19,6 +19,16 @@ namespace fs = std::filesystem;
 using testing::ElementsAre;
 using testing::IsEmpty;
 
+constexpr const char* kHistory = "metrics.jsonl";
+constexpr const char* kMediaIndex = "media/index.jsonl";
+
+DeclaredFiles declare(const std::vector<dsh_declared_file>& files) {
+  std::vector<const dsh_declared_file*> pointers;
+  pointers.reserve(files.size());
+  for (const dsh_declared_file& file : files) pointers.push_back(&file);
+  return declared_files({.file_count = pointers.size(), .files = pointers.data()});
+}
+
 // The worst that a remote may do: it changes one file at a time, in any order, and a transfer that
 // breaks leaves half a file under its name. It counts what it is asked to do.
 class Unreliable : public Destination {
@@ -96,7 +106,8 @@ std::string row(int64_t step) {
 
 std::optional<std::string> find_fault(const fs::path& checkpoint) {
   const std::string weights = read_text(checkpoint / "weights");
-  if (read_text(checkpoint / kManifest).find(weights) != std::string::npos) return std::nullopt;
+  if (read_text(checkpoint / kCheckpointManifestFile).find(weights) != std::string::npos)
+    return std::nullopt;
   return "it is damaged";
 }
 
@@ -112,7 +123,8 @@ class Mirroring : public InFolder {
     const std::string rest = manifest.dump().substr(1);
     fs::remove_all(path_of(step));
     write_text(path_of(step) / "weights", weights);
-    write_text(path_of(step) / kManifest, R"({"checksum": ")" + checksum_of(rest) + "\",\n" + rest);
+    write_text(path_of(step) / kCheckpointManifestFile,
+               R"({"checksum": ")" + checksum_of(rest) + "\",\n" + rest);
     append(directory / kHistory, row(step));
     orders.committed = step;
     orders.saved.push_back(step);
@@ -141,7 +153,7 @@ class Mirroring : public InFolder {
 
   void restart(int64_t step) {
     orders.committed = step;
-    uploader = Uploader(run, directory, root / "scratch");
+    uploader = Uploader(run, directory, root / "scratch", declared);
   }
 
   // The steps that a restore brings back, having checked that each is whole.
@@ -149,7 +161,7 @@ class Mirroring : public InFolder {
     const Warn warn = [&](const std::string& text) { warnings.push_back(text); };
     rejected = fetch_run(remote, find_run(remote, seeker, root / "inbox").value(),
                          {seeker, run_dir, restored, root / "inbox", false, find_fault,
-                          [](const std::string&) {}, warn});
+                          [](const std::string&) {}, warn, declared});
     std::vector<int64_t> steps;
     for (const auto& [step, checkpoint] : find_checkpoints(restored)) {
       EXPECT_EQ(find_fault(restored / checkpoint.folder), std::nullopt);
@@ -178,9 +190,14 @@ class Mirroring : public InFolder {
 
   const fs::path directory = root / "run";
   const fs::path restored = root / "restored";
+  DeclaredFiles declared =
+      declare({{.kind = DSH_FILE_HISTORY, .path = kHistory},
+               {.kind = DSH_FILE_LOG, .path = "metrics.csv"},
+               {.kind = DSH_FILE_COLLECTION, .path = "media", .index = kMediaIndex},
+               {.kind = DSH_FILE_LOG, .path = "tensorboard"}});
   Identity run{"id", directory, "host", "{}", "writer"};
   Unreliable remote{root / "mirror"};
-  Uploader uploader{run, directory, root / "scratch"};
+  Uploader uploader{run, directory, root / "scratch", declared};
   Orders orders{.rules = Retention{.newest = 1}};
   int64_t saves = 0;
   std::vector<std::string> warnings;
@@ -259,7 +276,7 @@ TEST_F(Mirroring, ARunThatWasTakenOverStopsWriting) {
   catch_up();
   Identity successor = run;
   successor.writer = "another";
-  Uploader(successor, directory, root / "scratch").run_round(remote, orders);
+  Uploader(successor, directory, root / "scratch", declared).run_round(remote, orders);
   save(2);
   EXPECT_THROW(catch_up(), std::runtime_error);
   EXPECT_THAT(restore(), ElementsAre(1));
@@ -280,13 +297,13 @@ TEST_F(Mirroring, ADamagedManifestDoesNotReplaceTheMirrors) {
   save(1);
   save(2);
   catch_up();
-  const std::string intact = read_text(path_of(1) / kManifest);
-  write_text(path_of(1) / kManifest, std::string(intact).replace(15, 1, "x"));
+  const std::string intact = read_text(path_of(1) / kCheckpointManifestFile);
+  write_text(path_of(1) / kCheckpointManifestFile, std::string(intact).replace(15, 1, "x"));
   orders.rules = {};
   restart(2);
   catch_up();
   restore();
-  EXPECT_EQ(read_text(restored / "checkpoints/step-00000001" / kManifest), intact);
+  EXPECT_EQ(read_text(restored / "checkpoints/step-00000001" / kCheckpointManifestFile), intact);
 }
 
 TEST_F(Mirroring, OnlyTheNewestIntactCheckpointMendsADirectory) {
@@ -415,9 +432,10 @@ TEST_F(Mirroring, OneThatTheFirstReleaseWroteIsRestoredAndContinued) {
     const auto trust = [](const fs::path&) { return std::nullopt; };
     fetch_run(remote, find_run(remote, seeker, root / "inbox").value(),
               {seeker, root / "lost", target, root / "inbox", false, trust,
-               [](const std::string&) {}, warn});
+               [](const std::string&) {}, warn, declared});
   };
   restore_into(directory);
+  EXPECT_EQ(open_folder(directory)->list("tensorboard", 1).size(), 2);
   run.directory = "/tmp/stored-run";
   identify_directory(directory, run);
   orders.rules = {};
@@ -427,8 +445,60 @@ TEST_F(Mirroring, OneThatTheFirstReleaseWroteIsRestoredAndContinued) {
   restore_into(restored);
   EXPECT_GT(find_checkpoints(restored).size(), 2);
   EXPECT_EQ(find_checkpoints(restored), find_checkpoints(directory));
-  EXPECT_EQ(find_records(restored), find_records(directory));
+  EXPECT_EQ(find_records(restored, declared), find_records(directory, declared));
   EXPECT_EQ(read_text(restored / kHistory), read_text(directory / kHistory));
+}
+
+class MirroringAThirdParty : public Mirroring {
+ protected:
+  MirroringAThirdParty() {
+    declared = declare({{.kind = DSH_FILE_HISTORY, .path = "scores.rows"},
+                        {.kind = DSH_FILE_LOG, .path = "notes.txt"},
+                        {.kind = DSH_FILE_LOG, .path = "traces"},
+                        {.kind = DSH_FILE_COLLECTION, .path = "records-3d", .index = "meshes.rows"},
+                        {.kind = DSH_FILE_OUTBOX, .path = "post"}});
+    restart(0);
+    // The third round is the first that does not look at everything, and so needs the index.
+    for (const int step : {1, 2, 3}) {
+      const std::string mesh = numbered("mesh", step);
+      write_text(directory / "records-3d" / mesh, mesh);
+      append(directory / "meshes.rows",
+             nlohmann::json{{"step", step}, {"file", mesh}}.dump() + "\n");
+      for (const char* name : {"scores.rows", "notes.txt", "traces/deep/trace", "post/id",
+                               "post/pending/parcel", "undeclared"}) {
+        append(directory / name, row(step));
+      }
+      save(step);
+      catch_up();
+    }
+  }
+};
+
+TEST_F(MirroringAThirdParty, WhatItDeclaresIsRestoredAndNothingElse) {
+  restore({.run = {"", directory, "host", "{}"}}, root / "lost");
+  EXPECT_THAT(warnings, IsEmpty());
+  for (const char* name : {"scores.rows", "notes.txt", "traces/deep/trace", "post/id",
+                           "meshes.rows", "records-3d/mesh-00000001", "records-3d/mesh-00000003"}) {
+    EXPECT_EQ(read_text(restored / name), read_text(directory / name)) << name;
+  }
+  for (const char* name : {"post/pending", "undeclared", kHistory}) {
+    EXPECT_FALSE(fs::exists(restored / name)) << name;
+  }
+}
+
+TEST_F(MirroringAThirdParty, RowsThatItsHistoriesLoseAreMendedAndKept) {
+  const std::string index = read_text(directory / "meshes.rows");
+  for (const char* name : {"scores.rows", "meshes.rows", "notes.txt"}) {
+    write_text(directory / name, "");
+  }
+  mend(3);
+  EXPECT_EQ(read_text(restored / "scores.rows"), row(1) + row(2) + row(3));
+  EXPECT_EQ(read_text(restored / "meshes.rows"), index);
+  EXPECT_FALSE(fs::exists(restored / "notes.txt"));
+
+  catch_up();
+  restore({.run = {"", directory, "host", "{}"}}, root / "lost");
+  EXPECT_EQ(read_text(restored / "scores.rows.before-00000004"), row(1) + row(2) + row(3));
 }
 
 // The bytes that this process has read, and its calls to do so.
@@ -465,8 +535,8 @@ TEST_P(MirroringCost, OfTenTimesTheRunIsTenTimesAsMuch) {
   for (size_t i = 0; i < small.size(); ++i) EXPECT_LE(large[i], 11 * small[i]) << "measure " << i;
 
   EXPECT_EQ(restore().size(), keeps_all ? 340 : 1);
-  EXPECT_EQ(find_media(restored), find_media(directory));
-  for (const auto& [name, size] : find_records(directory)) {
+  EXPECT_EQ(find_collected(restored, declared), find_collected(directory, declared));
+  for (const auto& [name, size] : find_records(directory, declared)) {
     EXPECT_EQ(read_text(restored / name), read_text(directory / name)) << name;
   }
 }

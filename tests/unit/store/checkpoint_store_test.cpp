@@ -1,5 +1,5 @@
 #include "core/store/checkpoint_index.hpp"
-#include "core/store/manifest.hpp"
+#include "core/store/checkpoint_manifest.hpp"
 #include "tests/unit/store/fixture.hpp"
 
 namespace dshost::store {
@@ -11,9 +11,9 @@ constexpr uint32_t kWeightsOnly = DSH_REQUEST_SAVE_BEST | DSH_REQUEST_WEIGHTS_ON
 
 // Edits a manifest and mends its checksum, as another program might.
 void rewrite(const fs::path& checkpoint, const std::string& from, const std::string& to) {
-  std::string text = slurp(checkpoint / kManifestName);
+  std::string text = slurp(checkpoint / kCheckpointManifestFile);
   text.replace(text.find(from), from.size(), to);
-  spill(checkpoint / kManifestName, seal_manifest(text.substr(text.find('\n') + 1)));
+  spill(checkpoint / kCheckpointManifestFile, seal_manifest(text.substr(text.find('\n') + 1)));
 }
 
 TEST_F(Store, GivesBackWhatAllRanksSaved) {
@@ -47,7 +47,7 @@ TEST_F(Store, ResumesFromTheNewestThatVerifiesAndWarnsOfTheRest) {
   for (const int64_t step : {99'999'999, 100'000'000, 100'000'001, 100'000'002}) save(step);
   save(info_of(100'000'003, kWeightsOnly));
   EXPECT_EQ(last(), "step-100000002");
-  fs::remove(store.path_of(100'000'002) / kManifestName);
+  fs::remove(store.path_of(100'000'002) / kCheckpointManifestFile);
   fs::resize_file(store.path_of(100'000'001) / "model.safetensors", 9);
   EXPECT_EQ(newest()->info().step, 100'000'000);
   EXPECT_THAT(warnings, ElementsAre(HasSubstr("step-100000002/manifest.json"),
@@ -65,7 +65,8 @@ TEST_F(Store, FailsRatherThanStartingAfresh) {
 TEST_F(Store, NeverPassesOverANewerFormat) {
   save(1);
   save(2);
-  spill(store.path_of(2) / kManifestName, R"({"format": 2, "checksum": "of another kind"})");
+  spill(store.path_of(2) / kCheckpointManifestFile,
+        R"({"format": 2, "checksum": "of another kind"})");
   store.recover();
   EXPECT_THAT(error_of([&] { newest(); }), HasSubstr("format 2"));
   EXPECT_TRUE(warnings.empty());
@@ -88,7 +89,7 @@ TEST_F(Store, RefusesAManifestPastItsLimits) {
   rewrite(store.path_of(1), R"("seed": 3)",
           R"("seed": )" + std::string(99, '[') + std::string(99, ']'));
   EXPECT_THAT(error_of(open), HasSubstr("nested more than 64"));
-  fs::resize_file(store.path_of(1) / kManifestName, kMaxManifestBytes + 1);
+  fs::resize_file(store.path_of(1) / kCheckpointManifestFile, kMaxManifestBytes + 1);
   EXPECT_THAT(error_of(open), HasSubstr("limit of 64 MiB"));
 }
 
@@ -97,7 +98,7 @@ TEST_F(Store, ListsOnlyThisRunsSoundCheckpoints) {
   CheckpointInfo foreign = info_of(7);
   foreign.run_id = "another";
   save(foreign);
-  spill(store.path_of(30) / kManifestName, "{");
+  spill(store.path_of(30) / kCheckpointManifestFile, "{");
   fs::copy(store.path_of(4), store.path_of(5), fs::copy_options::recursive);
   std::vector<int64_t> steps;
   for (const auto& [step, reasons] : store.list("run")) steps.push_back(step);
@@ -131,7 +132,7 @@ TEST_F(Store, KeepsACheckpointWhileItHasAReader) {
 TEST_F(Store, TheIndexReadsNoManifestTwice) {
   for (const int64_t step : {1, 2, 3}) save(step);
   CheckpointIndex index(store, "run");
-  spill(store.path_of(2) / kManifestName, "{");
+  spill(store.path_of(2) / kCheckpointManifestFile, "{");
   index.remove(1);
   index.link("best", 2);
   EXPECT_EQ(index.checkpoints().size(), 2);
@@ -175,7 +176,7 @@ TEST_F(Store, WorksAfterACopyThatTurnedLinksIntoFolders) {
 TEST_F(Store, SetsLaterCheckpointsAsideWithoutOverwritingAny) {
   for (const int64_t step : {1, 2, 3}) save(step);
   store.link("best", 2);
-  fs::remove(store.path_of(3) / kManifestName);
+  fs::remove(store.path_of(3) / kCheckpointManifestFile);
   const fs::path aside = folder / "set-aside";
   EXPECT_THAT(store.set_aside_after(1),
               ElementsAre(aside / "step-00000002", aside / "step-00000003"));

@@ -1,47 +1,40 @@
+#include "plugins/callback/logger/csv.hpp"
+
 #include <algorithm>
 #include <cmath>
 
+#include "plugins/callback/logger/row.hpp"
 #include "scratch.hpp"
 
-extern "C" {
-#include "plugins/callback/logger/csv.h"
-}
-
+namespace dshost::logger {
 namespace {
 
 class LoggerCsv : public Scratch {
  protected:
   void SetUp() override {
     Scratch::SetUp();
-    ASSERT_TRUE(history_open(&history, (folder / "metrics.jsonl").c_str()));
-    ASSERT_TRUE(join_path(csv.path, folder.c_str(), "metrics.csv"));
-    ASSERT_TRUE(csv_rewrite(&csv, &history));
-  }
-
-  void TearDown() override {
-    csv_free(&csv);
-    history_close(&history);
-    Scratch::TearDown();
+    history.emplace(folder / "metrics.jsonl");
+    csv.rewrite(*history);
   }
 
   void log(const std::string& metric, double value = 0.5) {
     const char* name = metric.c_str();
     ++progress.step;
     const dsh_event event{.metric_count = 1, .metric_names = &name, .metric_values = &value};
-    ASSERT_TRUE(history_append(&history, format_row(&progress, &event)));
-    ASSERT_TRUE(csv_follow(&csv, &history));
+    history->append(format_row(progress, event));
+    csv.follow(*history);
   }
 
   dsh_progress progress{};
-  History history{};
-  Csv csv{};
+  std::optional<History> history;
+  Csv csv{folder / "metrics.csv"};
 };
 
 TEST_F(LoggerCsv, TellsAbsentFromNotFiniteAndANameFromItsPrefix) {
   log("ab");
   log("a", NAN);
   log("ab", -2);
-  EXPECT_EQ(contents(csv.path), "step,epoch,ab,a\r\n1,0,0.5,\r\n2,0,,NaN\r\n3,0,-2,\r\n");
+  EXPECT_EQ(contents(csv.path()), "step,epoch,ab,a\r\n1,0,0.5,\r\n2,0,,NaN\r\n3,0,-2,\r\n");
 }
 
 TEST_F(LoggerCsv, NoNameBecomesAFormulaANumberOrTwoCells) {
@@ -65,14 +58,14 @@ TEST_F(LoggerCsv, NoNameBecomesAFormulaANumberOrTwoCells) {
     log(name);
     header.append(",").append(cell);
   }
-  EXPECT_EQ(contents(csv.path).substr(0, header.size() + 2), header + "\r\n");
+  EXPECT_EQ(contents(csv.path()).substr(0, header.size() + 2), header + "\r\n");
 }
 
 TEST_F(LoggerCsv, IsMadeAnewIfSomethingElseChangesIt) {
   log("a");
-  std::ofstream(csv.path) << "saved by a spreadsheet";
+  std::ofstream(csv.path()) << "saved by a spreadsheet";
   log("a");
-  EXPECT_EQ(contents(csv.path), "step,epoch,a\r\n1,0,0.5\r\n2,0,0.5\r\n");
+  EXPECT_EQ(contents(csv.path()), "step,epoch,a\r\n1,0,0.5\r\n2,0,0.5\r\n");
 }
 
 TEST_F(LoggerCsv, ANewNameInEveryRowIsRewrittenEverMoreRarely) {
@@ -80,10 +73,31 @@ TEST_F(LoggerCsv, ANewNameInEveryRowIsRewrittenEverMoreRarely) {
   int rewrites = 0;
   for (int i = 0; i < kRows; ++i) {
     log("metric" + std::to_string(i));
-    rewrites += csv.current ? 1 : 0;
+    rewrites += csv.is_current() ? 1 : 0;
   }
   EXPECT_LT(rewrites, 50);
-  EXPECT_GT(std::ranges::count(contents(csv.path), '\n'), kRows * 3 / 4);
+  EXPECT_GT(std::ranges::count(contents(csv.path()), '\n'), kRows * 3 / 4);
+}
+
+TEST_F(LoggerCsv, SpellsNumbersAsTheFirstReleasesHistoryDoes) {
+  history->append("{\"step\": 1, \"epoch\": 0, \"\xff\\u000a\": -0, \"b\": 0.10000000000000001}\n");
+  history->append("no row\n");
+  csv.rewrite(*history);
+  EXPECT_EQ(contents(csv.path()),
+            "\uFEFFstep,epoch,\"\uFFFD\n\",b\r\n1,0,-0,0.10000000000000001\r\n");
+}
+
+TEST_F(LoggerCsv, HasAColumnThatAppearsLateInALongHistory) {
+  std::string rows;
+  std::string expected = "step,epoch,late\r\n";
+  for (int i = 0; i < 25'000; ++i) {
+    rows += "{\"step\": 1, \"epoch\": 0}\n";
+    expected += "1,0,\r\n";
+  }
+  history->append(rows + "{\"step\": 2, \"epoch\": 0, \"late\": 3}\n");
+  csv.rewrite(*history);
+  EXPECT_TRUE(contents(csv.path()) == expected + "2,0,3\r\n");
 }
 
 }  // namespace
+}  // namespace dshost::logger

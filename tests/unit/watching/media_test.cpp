@@ -4,6 +4,7 @@
 #include <bit>
 #include <cfloat>
 #include <cmath>
+#include <dshost/sdk/utf8.hpp>
 #include <random>
 #include <set>
 
@@ -122,6 +123,14 @@ TEST(MediaItem, AnyNameGivesASafeFileOfItsOwn) {
 TEST(MediaText, BytesThatAreNotUtf8AreReplacedAndZerosKept) {
   using std::string_literals::operator""s;
   EXPECT_EQ(valid_utf8("é\xff\0\n\xe2\x82"s), "é\uFFFD\0\n\uFFFD"s);
+}
+
+// The expected texts are Python's, with errors="replace".
+TEST(MediaText, ACharacterCutShortIsOneReplacementAndEachStrayByteAnother) {
+  EXPECT_EQ(valid_utf8("\xf0\x9f\x98x\xe2é😀"), "\uFFFDx\uFFFDé😀");
+  EXPECT_EQ(valid_utf8("\xc0\x80"), "\uFFFD\uFFFD");
+  EXPECT_EQ(valid_utf8("\xed\xa0\x80"), "\uFFFD\uFFFD\uFFFD");
+  EXPECT_EQ(valid_utf8("\xf4\x90\x80"), "\uFFFD\uFFFD\uFFFD");
 }
 
 }  // namespace

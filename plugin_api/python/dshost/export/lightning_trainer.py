@@ -92,7 +92,11 @@ class TrainerStandIn:
             yield
 
     def told_the_ranks(self) -> bool:
-        return bool(self._asked & _RANK_COUNTS)
+        """An epoch's number of steps tells them too."""
+        counts_epochs = (
+            "estimated_stepping_batches" in self._asked and "max-epochs" in self._settings
+        )
+        return counts_epochs or bool(self._asked & {*_RANK_COUNTS, "num_training_batches"})
 
     def told_length(self, interval: str) -> int | None:
         """The run's length in steps or epochs, if the module has asked for it."""

@@ -152,7 +152,8 @@ class RecurrentLoops(TorchFunctionMode):
             raise Refusal(
                 "the size of a packed sequence depends on the values in a tensor",
                 "Give the layer the padded batch, and take each sample's output at its length: "
-                "outputs[torch.arange(len(lengths)), lengths - 1].",
+                "outputs[torch.arange(len(lengths)), lengths - 1]. That is right for one "
+                "direction only: a bidirectional layer would read the padding first.",
                 current_line(),
             )
         if func in CELLS:

@@ -1,11 +1,9 @@
 #include "local_run.hpp"
 
-#include <dshost/replica.h>
 #include <fcntl.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <dshost/sdk/checkpoint_link.hpp>
 #include <fstream>
 #include <nlohmann/json.hpp>
@@ -20,8 +18,6 @@ namespace {
 namespace fs = std::filesystem;
 using nlohmann::json;
 
-constexpr std::array kRecords{"config.json", kHistory, "metrics.csv", kMediaIndex};
-
 // What the directory knows of its mirror. The last two begin with the run that they are about.
 constexpr const char* kWriterFile = ".mirror-writer";
 constexpr const char* kRewindsFile = ".mirror-rewinds";
@@ -34,17 +30,17 @@ std::string make_writer() {
 
 // Nothing if its manifest is gone or damaged.
 std::optional<std::pair<int64_t, CheckpointCopy>> describe(const fs::path& folder) {
-  const std::string text = read_text(folder / kManifest);
+  const std::string text = read_text(folder / kCheckpointManifestFile);
   try {
     const json manifest = json::parse(text);
     // One that is damaged must not pass for a new save, and replace the mirror's.
     if (manifest.at("checksum") != checksum_of(text.substr(text.find('\n') + 1)))
       return std::nullopt;
     const std::vector<std::string> reasons = manifest.at("reasons");
-    CheckpointCopy copy{.folder = "checkpoints/" + numbered("step", manifest.at("step")),
+    CheckpointCopy copy{.folder = checkpoint_folder(manifest.at("step")),
                         .checksum = manifest.at("checksum"),
                         .resumable = std::ranges::count(reasons, "weights-only") == 0,
-                        .files = {{kManifest, text.size()}}};
+                        .files = {{kCheckpointManifestFile, text.size()}}};
     for (const auto& [name, file] : manifest.at("files").items())
       copy.files[name] = file.at("size");
     return std::pair(manifest.at("step").get<int64_t>(), copy);
@@ -58,6 +54,11 @@ bool is_whole(const fs::path& folder, const CheckpointCopy& checkpoint) {
     std::error_code gone;
     return fs::file_size(folder / file.first, gone) == file.second;
   });
+}
+
+void add_file(const fs::path& run_dir, const std::string& name, Files& files) {
+  std::error_code gone;
+  if (const uint64_t size = fs::file_size(run_dir / name, gone); !gone) files[name] = size;
 }
 
 template <class Iterator>
@@ -116,7 +117,7 @@ void write_text(const fs::path& path, const std::string& text) {
 }
 
 void identify_directory(const fs::path& run_dir, Identity& run) {
-  run.run_id = read_text(run_dir / DSH_RUN_ID_FILE);
+  run.run_id = read_text(run_dir / kRunIdFile);
   run.rewinds.clear();
   if (run.run_id.empty()) return;
   if (read_text(run_dir / kWriterFile).empty()) write_text(run_dir / kWriterFile, make_writer());
@@ -128,7 +129,7 @@ void identify_directory(const fs::path& run_dir, Identity& run) {
 }
 
 void mark_as_restored(const fs::path& target, const Identity& source) {
-  write_text(target / DSH_RUN_ID_FILE, source.run_id);
+  write_text(target / kRunIdFile, source.run_id);
   write_text(target / kWriterFile, make_writer());
   if (!source.rewinds.empty()) write_rewinds(target, source);
 }
@@ -154,8 +155,18 @@ int64_t held_step(const fs::path& run_dir, const Identity& run, const std::strin
   return key == held_key(run, address) ? step : -1;
 }
 
+std::string checkpoint_folder(int64_t step) {
+  return fs::path(kCheckpointsFolder) / numbered("step", step);
+}
+
+fs::path best_link() { return fs::path(kCheckpointsFolder) / kBestLink; }
+
+bool is_checkpoint_path(const std::string& path) {
+  return path.starts_with(std::string(kCheckpointsFolder) + "/step-");
+}
+
 std::optional<CheckpointCopy> find_checkpoint(const fs::path& run_dir, int64_t step) {
-  const fs::path folder = run_dir / "checkpoints" / numbered("step", step);
+  const fs::path folder = run_dir / checkpoint_folder(step);
   const auto described = describe(folder);
   if (!described || described->first != step || !is_whole(folder, described->second))
     return std::nullopt;
@@ -165,7 +176,7 @@ std::optional<CheckpointCopy> find_checkpoint(const fs::path& run_dir, int64_t s
 Checkpoints find_checkpoints(const fs::path& run_dir) {
   Checkpoints found;
   std::error_code none;
-  for (const auto& entry : fs::directory_iterator(run_dir / "checkpoints", none)) {
+  for (const auto& entry : fs::directory_iterator(run_dir / kCheckpointsFolder, none)) {
     if (!entry.path().filename().string().starts_with("step-")) continue;
     auto described = describe(entry.path());
     if (described && run_dir / described->second.folder == entry.path() &&
@@ -179,14 +190,15 @@ Checkpoints find_checkpoints(const fs::path& run_dir) {
 bool has_checkpoints(const fs::path& run_dir) {
   std::error_code none;
   return std::ranges::any_of(
-      fs::directory_iterator(run_dir / "checkpoints", none),
+      fs::directory_iterator(run_dir / kCheckpointsFolder, none),
       [](const auto& entry) { return entry.path().filename().string().starts_with("step-"); });
 }
 
 std::optional<fs::path> find_set_aside(const fs::path& run_dir, const CheckpointCopy& checkpoint) {
   const std::string name = fs::path(checkpoint.folder).stem();
   std::error_code none;
-  for (const auto& entry : fs::directory_iterator(run_dir / "checkpoints" / "set-aside", none)) {
+  for (const auto& entry :
+       fs::directory_iterator(run_dir / kCheckpointsFolder / kSetAsideFolder, none)) {
     if (entry.path().stem() != name) continue;
     const auto described = describe(entry.path());
     if (described && described->second.checksum == checkpoint.checksum &&
@@ -198,7 +210,7 @@ std::optional<fs::path> find_set_aside(const fs::path& run_dir, const Checkpoint
 }
 
 std::optional<int64_t> find_best(const fs::path& run_dir) {
-  const fs::path link = follow_checkpoint_link(run_dir / "checkpoints" / "best");
+  const fs::path link = follow_checkpoint_link(run_dir / best_link());
   const auto described = describe(link);
   return described && is_whole(link, described->second) ? std::optional(described->first)
                                                         : std::nullopt;
@@ -206,7 +218,7 @@ std::optional<int64_t> find_best(const fs::path& run_dir) {
 
 std::optional<int64_t> finished_step(const fs::path& run_dir) {
   const json summary =
-      json::parse(read_text(run_dir / kSummary), nullptr, /*allow_exceptions=*/false);
+      json::parse(read_text(run_dir / kSummaryFile), nullptr, /*allow_exceptions=*/false);
   if (!summary.contains("step") || summary.value("status", "") != "finished") return std::nullopt;
   return summary["step"].get<int64_t>();
 }
@@ -227,35 +239,43 @@ bool pin_checkpoint(const fs::path& run_dir, const CheckpointCopy& checkpoint,
   return is_unchanged();
 }
 
-Files find_records(const fs::path& run_dir) {
+Files find_records(const fs::path& run_dir, const DeclaredFiles& declared) {
   Files files;
-  // Artifacts wait in folders there, and go as they are sent.
-  add_files<fs::directory_iterator>(run_dir, "mlflow", files);
-  add_files<fs::recursive_directory_iterator>(run_dir, "tensorboard", files);
-  for (const char* name : kRecords) {
-    std::error_code gone;
-    if (const uint64_t size = fs::file_size(run_dir / name, gone); !gone) files[name] = size;
+  add_file(run_dir, kConfigFile, files);
+  for (const std::string& history : declared.histories) add_file(run_dir, history, files);
+  for (const auto& [index, folder] : declared.collections) add_file(run_dir, index, files);
+  for (const std::string& log : declared.logs) {
+    // A log is either a file or a folder.
+    add_file(run_dir, log, files);
+    add_files<fs::recursive_directory_iterator>(run_dir, log, files);
+  }
+  for (const std::string& outbox : declared.outboxes) {
+    add_files<fs::directory_iterator>(run_dir, outbox, files);
   }
   return files;
 }
 
-Files find_media(const fs::path& run_dir) {
+Files find_collected(const fs::path& run_dir, const DeclaredFiles& declared) {
   Files files;
-  add_files<fs::recursive_directory_iterator>(run_dir, "media", files);
-  files.erase(kMediaIndex);
+  for (const auto& [index, folder] : declared.collections) {
+    add_files<fs::recursive_directory_iterator>(run_dir, folder, files);
+    files.erase(index);
+  }
   return files;
 }
 
-std::set<std::string> find_indexed_media(const fs::path& run_dir, uint64_t offset) {
+std::set<std::string> find_indexed(const fs::path& run_dir, const DeclaredFiles& declared,
+                                   const std::string& index, uint64_t offset) {
+  if (!declared.collections.contains(index)) return {};
+  const std::string& folder = declared.collections.at(index);
   std::set<std::string> names;
-  std::ifstream index(run_dir / kMediaIndex);
-  index.seekg(static_cast<std::streamoff>(offset));
-  for (std::string line; std::getline(index, line);) {
+  std::ifstream rows(run_dir / index);
+  rows.seekg(static_cast<std::streamoff>(offset));
+  for (std::string line; std::getline(rows, line);) {
     const json row = json::parse(line, nullptr, /*allow_exceptions=*/false);
     if (!row.contains("file") || !row["file"].is_string()) continue;
-    const std::string name =
-        (fs::path("media") / row["file"].get<std::string>()).lexically_normal();
-    if (name.starts_with("media/")) names.insert(name);
+    const std::string name = (fs::path(folder) / row["file"].get<std::string>()).lexically_normal();
+    if (name.starts_with(folder + "/")) names.insert(name);
   }
   return names;
 }

@@ -1,18 +1,14 @@
 // A run directory as the mirror reads it, while the run goes on changing it.
 #pragma once
 
+#include <dshost/sdk/run_layout.hpp>
 #include <optional>
 #include <set>
 
 #include "catalog.hpp"
+#include "declared_files.hpp"
 
 namespace dshost::ckpt {
-
-inline constexpr const char* kManifest = "manifest.json";
-inline constexpr const char* kSummary = "summary.json";
-inline constexpr const char* kFinalWeights = "model.safetensors";
-inline constexpr const char* kHistory = "metrics.jsonl";
-inline constexpr const char* kMediaIndex = "media/index.jsonl";
 
 // Empty if there is no such file.
 std::string read_text(const std::filesystem::path& path);
@@ -34,6 +30,12 @@ int64_t held_step(const std::filesystem::path& run_dir, const Identity& run,
 void note_held_step(const std::filesystem::path& run_dir, const Identity& run,
                     const std::string& address, int64_t step);
 
+// Relative to the run directory.
+std::string checkpoint_folder(int64_t step);
+std::filesystem::path best_link();
+// Whether `path` is that of a checkpoint's folder, or of something in it.
+bool is_checkpoint_path(const std::string& path);
+
 // These pass over a checkpoint whose manifest is damaged, or whose files have other sizes.
 std::optional<CheckpointCopy> find_checkpoint(const std::filesystem::path& run_dir, int64_t step);
 Checkpoints find_checkpoints(const std::filesystem::path& run_dir);
@@ -51,12 +53,15 @@ std::optional<int64_t> finished_step(const std::filesystem::path& run_dir);
 bool pin_checkpoint(const std::filesystem::path& run_dir, const CheckpointCopy& checkpoint,
                     const std::filesystem::path& target);
 
-// The few files that change as the run goes: its settings, histories and event files.
-Files find_records(const std::filesystem::path& run_dir);
+// The few files that change as the run goes: its settings, histories and logs.
+Files find_records(const std::filesystem::path& run_dir, const DeclaredFiles& declared);
 
-// Images and audio are many and stay as they are, so the mirror has them under their own names.
-Files find_media(const std::filesystem::path& run_dir);
-// Those that the index names from `offset` on.
-std::set<std::string> find_indexed_media(const std::filesystem::path& run_dir, uint64_t offset);
+// The files of collections are many and stay as they are, so the mirror has them under their own
+// names.
+Files find_collected(const std::filesystem::path& run_dir, const DeclaredFiles& declared);
+// Those that the file `index` names from `offset` on. None if it is no collection's index.
+std::set<std::string> find_indexed(const std::filesystem::path& run_dir,
+                                   const DeclaredFiles& declared, const std::string& index,
+                                   uint64_t offset);
 
 }  // namespace dshost::ckpt

@@ -165,7 +165,8 @@ void Mirror::fetch(const std::optional<Found>& found, const Seeker& seeker,
           .resumes_from_best = resumes_from_best_,
           .find_fault = [&](const fs::path& path) { return find_fault(host_, request, path); },
           .inform = [&](const std::string& text) { host_.info(text); },
-          .warn = [&](const std::string& text) { host_.warn(text); }};
+          .warn = [&](const std::string& text) { host_.warn(text); },
+          .declared = declared_};
       return with_retries(
           seeker, {}, [&] { return fetch_run(*open(*address_, scratch_, {}), *found, wanted); });
     });
@@ -232,8 +233,8 @@ void Mirror::start(const Retention& rules, int64_t step) {
   courier_.emplace(
       host_, "the mirror",
       [address = *address_, run = identity_, run_dir = run_dir_, scratch = scratch_,
-       mailbox = mailbox_,
-       uploader = Uploader(identity_, run_dir_, scratch_)](const std::stop_token& stop) mutable {
+       mailbox = mailbox_, uploader = Uploader(identity_, run_dir_, scratch_, declared_)](
+          const std::stop_token& stop) mutable {
         const bool is_all = uploader.run_round(*open(address, scratch, stop), mailbox->collect());
         note_held_step(run_dir, run, address, uploader.resume_point());
         return is_all;

@@ -57,6 +57,7 @@ class Mirror {
   std::optional<double> wait_ = host_.option<std::optional<double>>("mirror-wait");
   std::filesystem::path run_dir_ = output_directory(host_);
   std::filesystem::path scratch_ = run_dir_ / ".mirror";
+  DeclaredFiles declared_ = declared_files(host_.service<dsh_directory>(DSH_DIRECTORY));
   Identity identity_;
   bool resumes_from_best_ = false;
   bool goes_back_ = false;  // the user has named the checkpoint to start from

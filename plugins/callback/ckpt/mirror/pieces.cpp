@@ -93,7 +93,7 @@ bool join_pieces(const fs::path& inbox, const Pieces& pieces, const fs::path& ta
 void learn_checksums(const Source& source, Catalog& catalog) {
   for (auto& [name, pieces] : catalog.files) {
     for (auto& [offset, piece] : pieces) {
-      if (!piece.checksum.empty() || name == kFinalWeights) continue;
+      if (!piece.checksum.empty() || name == kModelFile) continue;
       piece.checksum = checksum_of(fetch_text(source, piece));
     }
   }

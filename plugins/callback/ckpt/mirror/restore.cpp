@@ -14,11 +14,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Format 1 kept event files under their own names too.
-bool is_media(const std::string& path) {
-  return path.starts_with("media/") || path.starts_with("tensorboard/");
-}
-
 class Fetcher {
  public:
   Fetcher(Destination& destination, Found found, const RestoreRequest& request)
@@ -31,11 +26,11 @@ class Fetcher {
     if (const auto rewind = here_.rewind_unknown_to(catalog_.run); rewind && is_same_run) {
       catalog_.checkpoints.erase(catalog_.checkpoints.upper_bound(*rewind),
                                  catalog_.checkpoints.end());
-      catalog_.files.erase(kSummary);
-      catalog_.files.erase(kFinalWeights);
+      catalog_.files.erase(kSummaryFile);
+      catalog_.files.erase(kModelFile);
       catalog_.run.rewinds = here_.rewinds;
     }
-    if (is_same_run && catalog_.checkpoints.empty() && !catalog_.files.contains(kSummary))
+    if (is_same_run && catalog_.checkpoints.empty() && !catalog_.files.contains(kSummaryFile))
       return {};
 
     const bool could_resume = newest_resumable(catalog_.checkpoints) >= 0;
@@ -65,8 +60,7 @@ class Fetcher {
   bool was_set_aside(int64_t step) const {
     const auto copy = find_set_aside(request_.run_dir, catalog_.checkpoints.at(step));
     return copy && request_.seeker.step && here_.rewinds.empty() && catalog_.run.rewinds.empty() &&
-           !fs::exists(request_.run_dir / "checkpoints" / numbered("step", step)) &&
-           !request_.find_fault(*copy);
+           !fs::exists(request_.run_dir / checkpoint_folder(step)) && !request_.find_fault(*copy);
   }
 
   std::optional<int64_t> fetch_newest_after(int64_t own_step) {
@@ -89,7 +83,7 @@ class Fetcher {
       fs::remove_all(inbox_ / checkpoint.folder);
       return false;
     }
-    move(checkpoint.folder, path_of(step));
+    move(checkpoint.folder, checkpoint_folder(step));
     return true;
   }
 
@@ -97,13 +91,15 @@ class Fetcher {
     request_.inform("restoring the run from " + source_.folder + " in the mirror");
     Checkpoints others = catalog_.checkpoints;
     std::erase_if(others, [&](const auto& entry) {
-      return rejected_.contains(entry.first) || fs::exists(request_.target / path_of(entry.first));
+      return rejected_.contains(entry.first) ||
+             fs::exists(request_.target / checkpoint_folder(entry.first));
     });
     download(Catalog{.checkpoints = others}.paths());
-    for (const auto& [step, checkpoint] : others) move(checkpoint.folder, path_of(step));
-    if (catalog_.best && fs::exists(request_.target / path_of(*catalog_.best))) link_best();
+    for (const auto& [step, checkpoint] : others) move(checkpoint.folder, checkpoint_folder(step));
+    if (catalog_.best && fs::exists(request_.target / checkpoint_folder(*catalog_.best)))
+      link_best();
     fetch_records(catalog_.files);
-    fetch_media([](const std::string&) { return true; });
+    fetch_uncataloged([](const std::string&) { return true; });
     mark_as_restored(request_.target, catalog_.run);
   }
 
@@ -116,7 +112,8 @@ class Fetcher {
                   [&](const auto& file) { return !needs_record(file.first, later.has_value()); });
     fetch_records(wanted);
     if (later)
-      fetch_media([&](const std::string& path) { return !fs::exists(request_.run_dir / path); });
+      fetch_uncataloged(
+          [&](const std::string& path) { return !fs::exists(request_.run_dir / path); });
     if (!fs::is_empty(request_.target)) write_text(request_.target / DSH_MEND_FILE, "");
   }
 
@@ -132,18 +129,29 @@ class Fetcher {
     if (is_complete && !request_.resumes_from_best) return;
     const auto is_here = [&](int64_t step) {
       return find_checkpoint(request_.run_dir, step) &&
-             !(request_.resumes_from_best && request_.find_fault(request_.run_dir / path_of(step)));
+             !(request_.resumes_from_best &&
+               request_.find_fault(request_.run_dir / checkpoint_folder(step)));
     };
     const auto own = find_best(request_.run_dir);
     if (own && (later ? *own == best : *own >= best) && best != later && is_here(*own)) return;
     if (best == later || is_here(best) || fetch_if_intact(best)) link_best();
   }
 
+  // They stay away from a run that was cleared to save space.
+  bool has_lost_final_weights() const {
+    if (!catalog_.files.contains(kSummaryFile) || needs_record(kSummaryFile, /*is_behind=*/true))
+      return false;
+    std::error_code absent;
+    const uint64_t size = fs::file_size(request_.run_dir / kModelFile, absent);
+    return absent ? request_.seeker.has_checkpoints : size != end_of(catalog_.files.at(kModelFile));
+  }
+
   bool needs_record(const std::string& name, bool is_behind) const {
-    if (!is_behind && name != kHistory && name != kMediaIndex) return false;
-    if (name == kFinalWeights) {
+    if (!is_behind && name == kModelFile) return has_lost_final_weights();
+    if (!is_behind && !declared_.is_history(name)) return false;
+    if (name == kModelFile) {
       return !fs::exists(request_.run_dir / name) ||
-             (catalog_.files.contains(kSummary) && needs_record(kSummary, is_behind));
+             (catalog_.files.contains(kSummaryFile) && needs_record(kSummaryFile, is_behind));
     }
     std::ifstream file(request_.run_dir / name, std::ios::binary);
     if (!file) return true;
@@ -160,18 +168,22 @@ class Fetcher {
   void fetch_records(const std::map<std::string, Pieces>& records) const {
     download(Catalog{.files = records}.paths());
     for (const auto& [name, pieces] : records) {
-      if (name == kHistory) request_.inform("restoring " + name + " from the mirror");
+      if (declared_.histories.contains(name))
+        request_.inform("restoring " + name + " from the mirror");
       if (join_pieces(inbox_, pieces, request_.target / name)) continue;
       request_.warn("left out what is damaged of the mirror's " + name);
     }
   }
 
-  void fetch_media(const std::function<bool(const std::string&)>& wanted) const {
-    Files media = listing_;
-    std::erase_if(media, [&](const auto& file) {
-      return !is_media(file.first) || catalog_.files.contains(file.first) || !wanted(file.first);
+  // Collections lie there under their own names. In format 1, so did logs that are folders.
+  void fetch_uncataloged(const std::function<bool(const std::string&)>& wanted) const {
+    Files files = listing_;
+    std::erase_if(files, [&](const auto& file) {
+      const std::string& path = file.first;
+      const bool is_declared = declared_.is_in_a_collection(path) || declared_.is_in_a_log(path);
+      return !is_declared || catalog_.files.contains(path) || !wanted(path);
     });
-    source_.destination.download(source_.folder, request_.target, media);
+    source_.destination.download(source_.folder, request_.target, files);
   }
 
   void download(const Files& files) const {
@@ -190,7 +202,7 @@ class Fetcher {
   }
 
   void link_best() const {
-    const fs::path link = request_.target / "checkpoints" / "best";
+    const fs::path link = request_.target / best_link();
     const std::string name = numbered("step", *catalog_.best);
     fs::create_directories(link.parent_path());
     std::error_code unsupported;
@@ -198,10 +210,9 @@ class Fetcher {
     if (unsupported) write_text(link, name + "\n");
   }
 
-  static fs::path path_of(int64_t step) { return fs::path("checkpoints") / numbered("step", step); }
-
   const RestoreRequest& request_;
   const Identity& here_ = request_.seeker.run;
+  const DeclaredFiles& declared_ = request_.declared;
   Source source_;
   Catalog catalog_;
   fs::path inbox_ = request_.scratch / "inbox";

@@ -3,6 +3,7 @@
 
 #include <set>
 
+#include "declared_files.hpp"
 #include "search.hpp"
 
 namespace dshost::ckpt {
@@ -19,6 +20,7 @@ struct RestoreRequest {
   std::function<std::optional<std::string>(const std::filesystem::path&)> find_fault;
   Warn inform;
   Warn warn;
+  DeclaredFiles declared;
 };
 
 // Fills the target with the whole run, if the directory is lost or the run went on in another; or

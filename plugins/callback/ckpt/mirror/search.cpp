@@ -1,7 +1,5 @@
 #include "search.hpp"
 
-#include <dshost/replica.h>
-
 #include <algorithm>
 #include <dshost/sdk/host.hpp>
 #include <nlohmann/json.hpp>
@@ -33,7 +31,7 @@ Catalogs only(Catalogs catalogs, const std::function<bool(const Catalog&)>& want
 }
 
 bool has_progress(const Catalog& catalog) {
-  return !catalog.checkpoints.empty() || catalog.files.contains(kSummary);
+  return !catalog.checkpoints.empty() || catalog.files.contains(kSummaryFile);
 }
 
 [[noreturn]] void ask_user(const std::string& doubt, const Identity& run, const Catalogs& among) {
@@ -83,7 +81,7 @@ std::string newest(const Identity& run, const Catalogs& chosen, const Catalogs& 
 std::optional<std::string> identify_elsewhere(const Identity& run, const Catalogs& catalogs) {
   std::set<std::string> alive;
   for (const auto& [folder, catalog] : catalogs) {
-    alive.insert(read_text(fs::path(catalog.run.directory) / DSH_RUN_ID_FILE));
+    alive.insert(read_text(fs::path(catalog.run.directory) / kRunIdFile));
   }
   const Catalogs lost = only(catalogs, [&](const Catalog& each) {
     return has_progress(each) && !alive.contains(each.run.run_id) &&
@@ -108,10 +106,11 @@ bool may_own(const Identity& run, const std::string& folder) {
 void refuse_if_it_has_checkpoints(Destination& destination, const std::string& folder,
                                   const Seeker& seeker) {
   const std::string held =
-      "checkpoints/" + numbered("step", seeker.step.value_or(-1)) + "/" + kManifest;
+      checkpoint_folder(seeker.step.value_or(-1)) + "/" + kCheckpointManifestFile;
   const Files listing = destination.list(folder, 3);
   for (const auto& [path, size] : std::views::reverse(listing)) {
-    if (fs::path(path).filename() != kManifest || (seeker.step && path <= held)) continue;
+    if (fs::path(path).filename() != kCheckpointManifestFile || (seeker.step && path <= held))
+      continue;
     throw LostCopyError("the catalog of " + folder +
                         " there is damaged. Go on from a copy of its " +
                         fs::path(path).parent_path().string() + " with --resume PATH");

@@ -26,12 +26,19 @@ Files take(Files& files, const std::function<bool(const std::string&)>& chosen) 
   return taken;
 }
 
-bool is_manifest(const std::string& path) { return fs::path(path).filename() == kManifest; }
+bool is_manifest(const std::string& path) {
+  return fs::path(path).filename() == kCheckpointManifestFile;
+}
 
 // The folder may hold the user's own files too.
 bool is_ours(const std::string& path) {
-  return path.starts_with("checkpoints/step-") || path.starts_with("records-") ||
-         path == kPlaceholder || (serial_of(path) && path.find('/') == std::string::npos);
+  return is_checkpoint_path(path) || path.starts_with("records-") || path == kPlaceholder ||
+         (serial_of(path) && path.find('/') == std::string::npos);
+}
+
+// A log of JSON lines may have rows with steps, as a history does.
+bool may_have_rows(const DeclaredFiles& declared, const std::string& name) {
+  return declared.is_history(name) || name.ends_with(".jsonl");
 }
 
 std::string piece_path(const Catalog& changes, const std::string& name) {
@@ -45,8 +52,11 @@ bool holds_text(const Catalog& catalog, const std::string& name, const std::stri
 
 }  // namespace
 
-Uploader::Uploader(Identity run, fs::path run_dir, fs::path scratch)
-    : run_(std::move(run)), run_dir_(std::move(run_dir)), scratch_(std::move(scratch)) {}
+Uploader::Uploader(Identity run, fs::path run_dir, fs::path scratch, DeclaredFiles declared)
+    : run_(std::move(run)),
+      run_dir_(std::move(run_dir)),
+      scratch_(std::move(scratch)),
+      declared_(std::move(declared)) {}
 
 bool Uploader::run_round(Destination& destination, const Orders& orders) {
   fs::remove_all(outbox_);
@@ -67,7 +77,7 @@ bool Uploader::run_round(Destination& destination, const Orders& orders) {
   apply_retention(orders, parcel.changes);
   publish(destination, std::move(parcel));
   fs::remove_all(outbox_);
-  copy_media(destination);
+  copy_collected(destination);
   sweep(destination);
   if (surveys) destination.tidy(folder_);
   needs_survey_ = false;
@@ -98,11 +108,12 @@ void Uploader::survey(Destination& destination, const Orders& orders) {
   const Files named = catalog_.paths();
   litter_ = listing;
   std::erase_if(litter_, [&](const auto& file) {
-    return named.contains(file.first) || !is_ours(file.first);
+    return named.contains(file.first) || !is_ours(file.first) ||
+           declared_.is_in_a_collection(file.first);
   });
-  for (const auto& [name, size] : find_media(run_dir_)) {
+  for (const auto& [name, size] : find_collected(run_dir_, declared_)) {
     const auto held = listing.find(name);
-    if (held == listing.end() || held->second != size) missing_media_.insert(name);
+    if (held == listing.end() || held->second != size) missing_collected_.insert(name);
   }
 }
 
@@ -198,14 +209,14 @@ std::set<int64_t> Uploader::choose(const Orders& orders) {
       std::ranges::find_if(missing_, [&](int64_t step) { return !chosen.contains(step); });
   if (other == missing_.end()) return chosen;
   const bool has_waited = std::exchange(waiting_longest_, *other) == *other;
-  if (chosen.empty() || (has_waited && !fs::exists(run_dir_ / kSummary))) chosen.insert(*other);
+  if (chosen.empty() || (has_waited && !fs::exists(run_dir_ / kSummaryFile))) chosen.insert(*other);
   return chosen;
 }
 
 bool Uploader::pin(int64_t step, Parcel& parcel) const {
   CheckpointCopy copy = local_.at(step);
   // An earlier save of this step may be the mirror's only checkpoint.
-  const std::string manifest = copy.folder + "/" + kManifest;
+  const std::string manifest = copy.folder + "/" + kCheckpointManifestFile;
   const auto held = catalog_.checkpoints.find(step);
   if ((held != catalog_.checkpoints.end() && held->second.folder == copy.folder) ||
       catalog_.set_aside.contains(manifest) || litter_.contains(manifest)) {
@@ -220,9 +231,9 @@ bool Uploader::pin(int64_t step, Parcel& parcel) const {
 // A record that the run directory has lost stays as it was.
 void Uploader::pin_records(Destination& destination, bool surveys, Parcel& parcel) {
   // A finished run's records are sent in one piece each, for people to read.
-  const bool sends_all =
-      !holds_text(catalog_, kSummary, read_text(run_dir_ / kSummary)) && finished_step(run_dir_);
-  for (const auto& [name, size] : find_records(run_dir_)) {
+  const bool sends_all = !holds_text(catalog_, kSummaryFile, read_text(run_dir_ / kSummaryFile)) &&
+                         finished_step(run_dir_);
+  for (const auto& [name, size] : find_records(run_dir_, declared_)) {
     const auto held = catalog_.files.find(name);
     const bool is_idle =
         held != catalog_.files.end() && end_of(held->second) == size && size > kSmall;
@@ -245,7 +256,7 @@ void Uploader::pin_record(Destination& destination, const std::string& name, boo
     const auto differs = only_grew ? std::nullopt : first_difference(file, pieces);
     offset = only_grew ? end_of(pieces) : std::min(unbroken_length(pieces), differs.value_or(size));
     if (!differs && offset == size && !sends_all) return;
-    if (differs && name.ends_with(".jsonl") &&
+    if (differs && may_have_rows(declared_, name) &&
         has_lost_rows({destination, folder_, scratch_}, file, *pieces.find(*differs),
                       resume_point())) {
       catalog_.files[name + numbered(".before", parcel.changes.serial)] = pieces;
@@ -253,12 +264,12 @@ void Uploader::pin_record(Destination& destination, const std::string& name, boo
       needs_whole_catalog_ = true;
       return pin_record(destination, name, checks_all, sends_all, parcel);
     }
-    if (name == kMediaIndex) missing_media_.merge(find_indexed_media(run_dir_, offset));
+    missing_collected_.merge(find_indexed(run_dir_, declared_, name, offset));
     const auto from = differs ? std::nullopt : offset_to_join_from(pieces);
     joins = from.has_value();
     offset = sends_all ? 0 : std::min(offset, from.value_or(offset));
-  } else if (name == kMediaIndex) {
-    missing_media_.merge(find_indexed_media(run_dir_, 0));
+  } else {
+    missing_collected_.merge(find_indexed(run_dir_, declared_, name, 0));
   }
   auto piece = offset <= size ? cut_piece(file, offset, size - offset, outbox_,
                                           piece_path(parcel.changes, name))
@@ -272,9 +283,9 @@ void Uploader::pin_record(Destination& destination, const std::string& name, boo
 // Final weights stay while their summary does. A run that is being extended has no summary, and
 // final weights that are out of date.
 void Uploader::pin_results(Parcel& parcel) const {
-  const std::string summary = read_text(run_dir_ / kSummary);
-  const bool is_held = holds_text(catalog_, kSummary, summary);
-  for (const char* name : {kSummary, kFinalWeights}) {
+  const std::string summary = read_text(run_dir_ / kSummaryFile);
+  const bool is_held = holds_text(catalog_, kSummaryFile, summary);
+  for (const char* name : {kSummaryFile, kModelFile}) {
     if (catalog_.files.contains(name)) {
       if (is_held) continue;
       parcel.changes.dropped_files.emplace_back(name);
@@ -348,14 +359,14 @@ void Uploader::publish(Destination& destination, Parcel parcel) {
   for (const auto& [step, checkpoint] : changes.checkpoints) missing_.erase(step);
 }
 
-void Uploader::copy_media(Destination& destination) {
+void Uploader::copy_collected(Destination& destination) {
   Files files;
-  for (const std::string& name : missing_media_) {
+  for (const std::string& name : missing_collected_) {
     std::error_code gone;
     if (const uint64_t size = fs::file_size(run_dir_ / name, gone); !gone) files[name] = size;
   }
   destination.upload(run_dir_, folder_, files);
-  missing_media_.clear();
+  missing_collected_.clear();
 }
 
 // Older catalogs go before what they name, and manifests before the rest of their checkpoints.

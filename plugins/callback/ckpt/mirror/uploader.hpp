@@ -8,6 +8,7 @@
 #include <set>
 
 #include "../retention.hpp"
+#include "declared_files.hpp"
 #include "pieces.hpp"
 
 namespace dshost::ckpt {
@@ -27,7 +28,8 @@ struct Orders {
 
 class Uploader {
  public:
-  Uploader(Identity run, std::filesystem::path run_dir, std::filesystem::path scratch);
+  Uploader(Identity run, std::filesystem::path run_dir, std::filesystem::path scratch,
+           DeclaredFiles declared);
 
   // Returns whether the mirror now lacks nothing.
   bool run_round(Destination& destination, const Orders& orders);
@@ -59,7 +61,7 @@ class Uploader {
   void apply_retention(const Orders& orders, Catalog& changes);
 
   void publish(Destination& destination, Parcel parcel);
-  void copy_media(Destination& destination);
+  void copy_collected(Destination& destination);
   void sweep(Destination& destination);
 
   Identity run_;
@@ -67,6 +69,7 @@ class Uploader {
   std::filesystem::path run_dir_;
   std::filesystem::path scratch_;
   std::filesystem::path outbox_ = scratch_ / "outbox";
+  DeclaredFiles declared_;
 
   uint64_t rounds_ = 0;
   int64_t last_serial_ = 0;
@@ -83,7 +86,7 @@ class Uploader {
   std::set<int64_t> missing_;  // from the mirror
   std::set<int64_t> doomed_;   // by retention
   std::set<int64_t> recovery_;
-  std::set<std::string> missing_media_;
+  std::set<std::string> missing_collected_;
   Files litter_;  // to delete once the published catalog no longer names it
   Files placeholder_;
 };

@@ -34,8 +34,14 @@ typedef struct dsh_placement {
   /* Nonzero if another launcher, such as torchrun, has placed this process within the scheduler's
    * job. Only `job_id` and `restarted` are then used. */
   int32_t is_placed;
+  /* Since 1.1, like the rest. GPUs that are this process's alone, though it may see its
+   * neighbours' too; 0 if unknown. It starts a rank for each, even with `one_rank`. */
+  int32_t gpus;
+  /* Nonzero if the scheduler has started this process as a task, though perhaps no other. It then
+   * uses all of its GPUs. */
+  int32_t is_task;
 } dsh_placement;
-#define DSH_PLACEMENT_SIZE DSH_SIZE_TO(dsh_placement, is_placed)
+#define DSH_PLACEMENT_SIZE DSH_SIZE_TO(dsh_placement, is_task)
 
 typedef struct dsh_cluster {
   uint32_t size;

@@ -1,0 +1,60 @@
+#include "core/loop/session.hpp"
+
+#include <ATen/Parallel.h>
+
+#include "core/resume/same_command.hpp"
+#include "core/run/generators.hpp"
+
+namespace dshost {
+
+Session::Session(const Job& job, Config config) : job(job), config(std::move(config)) {}
+
+int Session::run() {
+  open_device();
+  events.enter(Activity::kStarting);
+  seed_generators(device.get(), derive_seed(config.seed, SeedUse::kRootUnit));
+  while (const Instance* instance = plugins.create_next()) events.subscribe(*instance);
+  events.subscribe(device.accelerator().instance());
+  media_router_.connect(plugins);
+
+  const int status = config.model.trains ? fit(*this) : evaluate(*this);
+  // Rank 0 holds the store, and must not go while another rank may still need it.
+  ranks.barrier();
+  plugins.destroy_all();
+  return status;
+}
+
+void Session::open_device() {
+  const Instance& plugin = *plugins.create_next();
+  at::set_num_threads(config.threads);
+  device.open(plugin);
+  const Interface<dsh_accelerator>& accelerator = device.accelerator();
+  const char* name = accelerator.ask(&dsh_accelerator::device);
+  run_service_.set_device(name);
+  ranks.host().debug(std::string("on ") + name + ": " + device.kernels());
+  if (accelerator->synchronize != nullptr) {
+    events.set_device_wait([accelerator] { accelerator.call(&dsh_accelerator::synchronize); });
+  }
+  if (ranks.size() == 1) return;
+
+  events.enter(Activity::kConnecting);
+  const dsh_group* group = nullptr;
+  accelerator.call(&dsh_accelerator::connect, &job.rendezvous, &group);
+  (*job.services)[DSH_GROUP] = group;
+  require_same_command(job, ranks);
+}
+
+int Session::conclude(bool finished, const nlohmann::json& summary) {
+  if (ranks.leads())
+    records.write_summary(finished ? "finished" : "stopped", progress.state, summary);
+  ranks.barrier();
+  events.emit({.type = DSH_EVENT_RUN_END, .flags = finished ? 0 : uint32_t{DSH_FLAG_SUSPENDED}});
+  return finished ? kExitFinished : kExitSuspended;
+}
+
+void Session::fail(const std::string& message) noexcept {
+  events.report_failure(message);
+  writer.finish_quietly();
+}
+
+}  // namespace dshost

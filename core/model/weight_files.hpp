@@ -1,0 +1,32 @@
+// The model's weights to and from safetensors. Functions that take the weights are collective.
+#pragma once
+
+#include <filesystem>
+#include <nlohmann/json_fwd.hpp>
+#include <string>
+
+#include "core/model/model_weights.hpp"
+#include "core/store/tensor_set.hpp"
+
+namespace dshost {
+
+// `origin` names the source in messages. Weights that only one side has, or that differ in shape,
+// are an error unless `partial`.
+void load_weights(const Ranks& ranks, const ModelWeights& weights, const store::TensorSet& source,
+                  const std::string& origin, bool partial);
+
+// Throws if `copy`, the CPU copy of all or part of the weight, must not be published.
+void refuse_non_finite(const Weight& weight, const at::Tensor& copy);
+
+// Applies --init-from, if it is set.
+void load_initial_weights(const Ranks& ranks, Events& events, const ModelWeights& weights,
+                          const StartConfig& config);
+
+// Rank 0 writes them, holding one whole tensor at a time.
+void export_weights(const Ranks& ranks, const ModelWeights& weights,
+                    const std::filesystem::path& path, const nlohmann::json& settings);
+
+// Of names and bytes, whatever the strategy.
+std::string hash_weights(const ModelWeights& weights);
+
+}  // namespace dshost

@@ -1,0 +1,100 @@
+// The core's settings by type, in one struct for each part that they steer. core/options.cpp
+// declares and explains them, and the host has checked them.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/job/resume_from.hpp"
+#include "core/run/limits.hpp"
+
+namespace dshost {
+
+struct Job;
+
+enum class Precision : uint8_t { kFp32, kBf16, kFp16 };
+enum class Wish : uint8_t { kAuto, kOn, kOff };
+
+struct OptimizerConfig {
+  std::string name;  // empty for a model's only one
+  int32_t pass = 0;
+  std::string scope = "optim";  // of its plugin
+  std::string schedule_scope = "sched";
+  double rate = 0;
+  double layer_decay = 1;
+  std::string no_decay;  // patterns of names, between commas
+  std::string freeze;
+  bool counts_epochs = false;
+  std::optional<int64_t> schedule_length;
+};
+
+struct ModelConfig {
+  bool trains = true;
+  Precision precision = Precision::kFp32;
+  bool recomputes = false;
+  std::vector<OptimizerConfig> optimizers;
+  std::vector<std::string> losses;  // a step makes one pass over its batches for each
+};
+
+struct DataConfig {
+  int64_t batch_size = 1;
+  int64_t accumulate = 1;
+  std::optional<int64_t> global_batch_size;
+  bool shuffle = false;
+  std::optional<int64_t> subset;
+  bool drop_last = false;
+  std::optional<int64_t> frames;
+  int64_t grid = 1;
+  bool rising = false;
+  std::optional<int64_t> prefetch;
+};
+
+struct StepConfig {
+  std::optional<double> first_loss_scale;  // only with fp16
+  int64_t loss_scale_window = 1;
+  std::optional<double> clip_norm;
+  bool skips_non_finite = false;
+  Wish late_checks = Wish::kAuto;
+  Wish replay = Wish::kAuto;
+  double timeout = 0;
+};
+
+struct LoopConfig {
+  Limits limits;
+  std::optional<int64_t> stop_at_step;
+  std::optional<int64_t> validate_every;
+  int64_t validate_every_epochs = 1;
+  int64_t log_every = 1;
+  int64_t sanity_batches = 0;
+  std::array<BatchLimit, 4> batch_limits;  // by split
+};
+
+struct StartConfig {
+  ResumeFrom resume;
+  bool allows_changes = false;
+  std::optional<std::string> init_from;
+  bool init_partial = false;
+};
+
+struct Config {
+  uint64_t seed = 0;
+  int threads = 1;
+  std::optional<double> max_time;
+  ModelConfig model;
+  DataConfig data;
+  StepConfig step;
+  LoopConfig loop;
+  StartConfig start;
+};
+
+Config read_config(const Job& job);
+
+// "train", "val", "test" or "predict".
+inline std::string split_name(int32_t split) {
+  return std::array{"train", "val", "test", "predict"}.at(split);
+}
+
+}  // namespace dshost

@@ -1,0 +1,56 @@
+// Where a run stands. It is alike on all ranks, and a checkpoint's manifest holds it.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <nlohmann/json_fwd.hpp>
+#include <set>
+#include <string>
+
+namespace dshost {
+
+using Row = std::map<std::string, double>;
+
+struct ScheduleState {
+  int64_t updates = 0;
+  int64_t total = 0;
+};
+
+// All that decides what the loop does next. What is still due is part of it, so that a boundary
+// which a stop has cut short is completed after the resume.
+struct Position {
+  int64_t step = 0;
+  int64_t epoch = 0;
+  int64_t validated_step = -1;
+  bool epoch_started = false;
+  bool epoch_end_due = false;
+  bool validation_due = false;
+  bool logs_row = false;  // it comes before any save, so no checkpoint holds it
+  bool has_unlogged_steps = false;
+  bool stopped_early = false;
+};
+
+struct LoopState : Position {
+  int64_t samples = 0;
+  int64_t epoch_step = 0;
+  int64_t cursor = 0;  // the sampler's
+  double loss_weight = 0;
+
+  uint32_t requests = 0;
+  uint32_t held_requests = 0;  // known to all ranks, and due after the next step
+
+  double loss_scale = 1;
+  int64_t updates_at_this_scale = 0;
+  int64_t skipped_steps = 0;
+  int64_t skipped_in_a_row = 0;
+
+  std::map<std::string, ScheduleState> schedules;  // by scope
+  Row step_values;                                 // the last step's rates and norms
+  Row last_metrics;
+  std::set<std::string> inexact;  // what has made any part of the run round differently each time
+};
+
+void to_json(nlohmann::json& json, const LoopState& state);
+void from_json(const nlohmann::json& json, LoopState& state);
+
+}  // namespace dshost

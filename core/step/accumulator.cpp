@@ -1,0 +1,145 @@
+#include "core/step/accumulator.hpp"
+
+#include <ATen/ops/zeros.h>
+
+#include <dshost/sdk/tensor.hpp>
+
+#include "core/model/buffer_backup.hpp"
+#include "core/run/generators.hpp"
+
+namespace dshost {
+
+namespace {
+
+// Passes the gradients of a pass's weights through a function, for as long as it lives. Seeding
+// backward with zero is not enough to silence a batch: zero over zero is NaN.
+class GradientFilter {
+ public:
+  GradientFilter(const ModelWeights& weights, int32_t pass,
+                 at::Tensor (*filter)(const at::Tensor&)) {
+    for (const Weight& weight : weights.all()) {
+      if (weight.pass != pass) continue;
+      hooks_.emplace_back(weight.tensor,
+                          weight.tensor.register_hook([filter](const at::Tensor& gradient) {
+                            return gradient.defined() ? filter(gradient) : gradient;
+                          }));
+    }
+  }
+  GradientFilter(const GradientFilter&) = delete;
+  GradientFilter& operator=(const GradientFilter&) = delete;
+  ~GradientFilter() {
+    for (const auto& [tensor, hook] : hooks_) tensor.remove_hook(hook);
+  }
+
+ private:
+  std::vector<std::pair<at::Tensor, unsigned>> hooks_;
+};
+
+}  // namespace
+
+Accumulator::Accumulator(Events& events, const ModelWeights& weights, ModelRunner& model,
+                         const Tally& tally)
+    : events_(&events),
+      weights_(&weights),
+      model_(&model),
+      seed_(tally.seed()),
+      clock_(tally.clock()),
+      zero_seed_(at::zeros({}, weights.device())) {}
+
+Accumulator::Sums Accumulator::run(const Order& order, const std::vector<Batch>& batches) {
+  const int32_t pass = order.pass;
+  train_only(pass);
+  order_ = order;
+
+  Sums sums;
+  ModelCall call{.pass = pass, .meters = order.meters, .reads_late = order.reads_late};
+  for (const Batch& batch : batches) {
+    const bool last = &batch == &batches.back();
+    if (!batch.filler) {
+      const BatchResult result = run_batch(batch, call, last);
+      sums.loss.add(result.loss.unless_weightless(result.weight));
+      sums.weight.add(result.weight);
+    } else if (weights_->needs_fillers()) {
+      run_filler(batch, pass, last);
+    } else if (last) {
+      end_forward_passes();
+    }
+    events_->emit({.type = DSH_EVENT_AFTER_BACKWARD, .pass = pass});
+  }
+  return sums;
+}
+
+void Accumulator::train_only(int32_t pass) const {
+  if (weights_->config().losses.size() == 1) return;
+  for (const Weight& weight : weights_->all()) {
+    if (weight.pass != DSH_NO_PASS) weight.tensor.set_requires_grad(weight.pass == pass);
+  }
+}
+
+// This comes at the same place among every rank's collectives: before the last backward pass, which
+// starts them whenever its gradients happen to be ready.
+void Accumulator::end_forward_passes() const {
+  if (order_.row != nullptr) order_.row->send_early(*order_.meters);
+}
+
+at::Tensor Accumulator::seed_for(const Amount& weight) const {
+  return weight.pending().defined() ? seed_.mul(at::Tensor(weight.pending()).ne(0)) : seed_;
+}
+
+BatchResult Accumulator::run_batch(const Batch& batch, ModelCall& call, bool last) {
+  has_earlier_terms_ = false;
+  call.clock = &clock_;
+  call.backward = [this, &batch](const at::Tensor& term) {
+    backward(order_.pass, term, batch.filler ? zero_seed_ : seed_, /*last=*/false);
+    has_earlier_terms_ = true;
+    events_->enter(Activity::kForward);
+  };
+  events_->enter(Activity::kForward);
+  BatchResult result = model_->run(batch, call);
+  if (last) end_forward_passes();
+
+  const bool counts = !batch.filler && !result.weight.is_known_zero();
+  const bool needed = counts || weights_->needs_fillers();
+  if (needed && (result.last_term.requires_grad() || !has_earlier_terms_)) {
+    // Samples without weight still shape other ranks' losses through shared statistics.
+    std::optional<GradientFilter> without_nans;
+    if (!counts && !batch.filler) {
+      without_nans.emplace(*weights_, call.pass,
+                           [](const at::Tensor& gradient) { return gradient.nan_to_num(0, 0, 0); });
+    }
+    backward(call.pass, result.last_term, counts ? seed_for(result.weight) : zero_seed_, last);
+  }
+  return result;
+}
+
+// It joins every collective that the other ranks' batches run, and changes nothing.
+void Accumulator::run_filler(const Batch& batch, int32_t pass, bool last) {
+  const BufferBackup buffers(*weights_);
+  const std::vector<at::Tensor> generators = generator_states(weights_->device());
+  const GradientFilter zeros(*weights_, pass, [](const at::Tensor& gradient) {
+    return at::zeros(gradient.sizes(), gradient.options());
+  });
+  ModelCall call{.pass = pass};
+  run_batch(batch, call, last);
+
+  set_generator_states(weights_->device(), generators);
+  buffers.restore();
+}
+
+void Accumulator::backward(int32_t pass, const at::Tensor& term, const at::Tensor& seed,
+                           bool last) {
+  if (!term.requires_grad()) {
+    throw std::runtime_error("the model's '" + weights_->config().losses[pass] +
+                             "' depends on none of the parameters that it is to train");
+  }
+  events_->enter(Activity::kBackward);
+  const dsh_backward request{.size = DSH_BACKWARD_SIZE,
+                             .pass = pass,
+                             .last = last ? 1 : 0,
+                             .model_has_collectives = weights_->traits().uses_collectives,
+                             .loss = lend(term),
+                             .seed = lend(seed)};
+  weights_->strategy().call(&dsh_strategy::backward, &request);
+}
+
+}  // namespace dshost

@@ -1,0 +1,49 @@
+// Forward and backward over one step's micro-batches, for one of the model's losses.
+#pragma once
+
+#include <vector>
+
+#include "core/model/model_call.hpp"
+#include "core/step/tally.hpp"
+#include "core/step/training_metrics.hpp"
+
+namespace dshost {
+
+class Accumulator {
+ public:
+  struct Sums {
+    Amount loss;
+    Amount weight;
+  };
+
+  struct Order {
+    int32_t pass;
+    Meters* meters;
+    bool reads_late;
+    TrainingMetrics* row;  // to be sent once the last forward pass is over, or null
+  };
+
+  Accumulator(Events& events, const ModelWeights& weights, ModelRunner& model, const Tally& tally);
+
+  // Leaves the gradient of the tally's seed times this rank's loss sum with the strategy.
+  Sums run(const Order& order, const std::vector<Batch>& batches);
+
+ private:
+  void train_only(int32_t pass) const;
+  void end_forward_passes() const;
+  [[nodiscard]] at::Tensor seed_for(const Amount& weight) const;
+  BatchResult run_batch(const Batch& batch, ModelCall& call, bool last);
+  void run_filler(const Batch& batch, int32_t pass, bool last);
+  void backward(int32_t pass, const at::Tensor& term, const at::Tensor& seed, bool last);
+
+  Events* events_;
+  const ModelWeights* weights_;
+  ModelRunner* model_;
+  Order order_{};
+  bool has_earlier_terms_ = false;  // of this batch's loss
+  at::Tensor seed_;
+  at::Tensor clock_;
+  at::Tensor zero_seed_;
+};
+
+}  // namespace dshost

@@ -1,0 +1,78 @@
+// The operations of one training step, from the forward pass to the update. They are only queued:
+// nothing is counted here, so they can be captured, replayed or run twice.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "core/run/request_exchange.hpp"
+#include "core/step/accumulator.hpp"
+#include "core/step/readback.hpp"
+#include "core/step/step_mode.hpp"
+#include "core/step/tally.hpp"
+
+namespace dshost {
+
+// What the host keeps of a step that it has queued.
+struct QueuedStep {
+  Meters meters;
+  at::Tensor metrics;  // the meters' amounts that lie on the device; undefined if none does
+  std::vector<Optimizer::Used> used;  // by optimizer
+};
+
+struct StepInFlight {
+  std::shared_ptr<const QueuedStep> queued;
+  std::optional<Readback> readback;
+};
+
+class StepSequence {
+ public:
+  struct Uses {
+    const StepConfig& config;
+    const Ranks& ranks;
+    Events& events;
+    RequestExchange& exchange;
+    ModelWeights& weights;
+    ModelRunner& model;
+    std::vector<Optimizer>& optimizers;
+  };
+
+  // Collective.
+  StepSequence(const Uses& uses, StepMode mode);
+
+  [[nodiscard]] Tally& tally() { return tally_; }
+  // This optimizer's part of the tally's dials, which is empty if it sets its own.
+  [[nodiscard]] std::span<float> dials_of(size_t optimizer, std::span<float> dials) const;
+
+  // Collective. The tally must have been offered this step's numbers. `row` may be null.
+  StepInFlight queue(int32_t pass, const std::vector<Batch>& batches, TrainingMetrics* row);
+  // Starts to bring back the numbers of the step that was queued or replayed last.
+  void fetch(StepInFlight& step) const;
+  // Waits for the device, and returns them.
+  StepNumbers& read(StepInFlight& step) const;
+
+  // Lets plugins forget a pass that a failed capture cut short.
+  void abandon(int32_t pass) const;
+  // Every tensor that a step changes for good.
+  [[nodiscard]] std::vector<at::Tensor> state() const;
+
+ private:
+  Optimizer::Factors scale_gradients(int32_t pass, const StepNumbers* known);
+  void let_plugins_see_gradients(int32_t pass, StepNumbers& numbers);
+  double read_squares(int32_t pass);
+  template <class Factor>
+  void multiply_gradients(int32_t pass, const Factor& factor);
+
+  Uses uses_;
+  StepMode mode_;
+  bool gradients_are_shown_;  // on any rank, since measuring them again can be collective
+  bool update_scales_gradients_;
+  bool may_skip_non_finite_;
+  std::optional<double> timeout_;
+  std::vector<size_t> first_dials_;  // by optimizer, and then their end
+  Tally tally_;
+  Accumulator accumulator_;
+};
+
+}  // namespace dshost

@@ -1,0 +1,1 @@
+target_sources(dshost_host PRIVATE ckpt_command.cpp diff.cpp inspect.cpp)

@@ -1,0 +1,1 @@
+target_sources(dshost_host PRIVATE discovery.cpp host_table.cpp library.cpp libtorch.cpp)

@@ -1,0 +1,2 @@
+target_sources(dshost_host PRIVATE
+  address.cpp elf_needed.cpp elf_note.cpp manifest.cpp model_file.cpp option.cpp registry.cpp)

@@ -1,0 +1,44 @@
+"""Holds the folders of core/ and host/ to the order that docs/architecture.md gives them."""
+
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+MOST_MODULES = 16
+
+# A folder may include from itself and from those after it in its own list.
+SHARED = ["core/store", "core/job"]
+CORE = ["core", "core/loop", "core/resume", "core/step", "core/model", "core/data", "core/sampler"]
+CORE += ["core/media", "core/run", *SHARED]
+HOST = ["host", "host/completion", "host/check", "host/new", "host/ckpt", "host/launch"]
+HOST += ["host/watch", "host/gate", "host/load", "host/plan", "host/config", "host/registry"]
+HOST += ["host/base", *SHARED]
+
+INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
+
+
+def find_faults(root: Path) -> Iterator[str]:
+    modules: dict[str, set[str]] = {}
+    for order in (CORE, HOST):
+        for path in sorted((root / order[0]).rglob("*.[ch]pp")):
+            name = path.relative_to(root)
+            folder = name.parent.as_posix()
+            if "templates" in name.parts:
+                continue
+            if folder not in order:
+                yield f"{name}: its folder has no place in packaging/layers.py"
+                continue
+            modules.setdefault(folder, set()).add(path.stem)
+            allowed = order[order.index(folder) :]
+            for included in INCLUDE.findall(path.read_text()):
+                if "/" in included and Path(included).parent.as_posix() not in allowed:
+                    yield f"{name}: {included} is not in a folder below {folder}"
+    for folder, names in modules.items():
+        if len(names) > MOST_MODULES:
+            yield f"{folder}: {len(names)} modules are more than {MOST_MODULES}; split it"
+
+
+if __name__ == "__main__":
+    sys.exit("\n".join(find_faults(ROOT)) or 0)
