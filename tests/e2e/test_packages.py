@@ -56,7 +56,7 @@ def left_of_dshost(root):
 def missing_libraries(root, prefix):
     """Of every binary, also those that no test here runs, where the host would look for them."""
     lib = f"'{prefix}'/lib"
-    binaries = f"'{prefix}'/bin/dshost* {lib}/libdshost-core.so {lib}/dshost/*.so"
+    binaries = f"'{prefix}'/bin/dshost{{,-mlflow}} {lib}/libdshost-core.so {lib}/dshost/*.so"
     search = f"LD_LIBRARY_PATH={lib}/dshost/carried:{lib}/dshost/libtorch/lib"
     missing = re.findall(r"(\S+) => not found", root.as_user(f"{search} ldd {binaries}"))
     return set(missing) - {"libtorch_cuda.so", "libc10_cuda.so"}
