@@ -84,10 +84,12 @@ else()
     /usr/share/man /usr/share/man/man1
     /usr/share/bash-completion /usr/share/bash-completion/completions)
   # Private libraries are neither offered to other packages nor asked of them, and stay unchanged.
+  # Only dshost-srun is a script, and it runs outside the container that may hold this package.
   set(CPACK_RPM_SPEC_MORE_DEFINE "
 %define __elf_requires /bin/sh -c \"%{_rpmconfigdir}/elfdeps --requires | grep -E '${DSHOST_SYSTEM_LIBRARIES}'\"
 %define __elf_provides %{nil}
 %define __elf_flags %{nil}
+%define __script_requires %{nil}
 %define __os_install_post %{nil}
 %define _buildhost localhost
 %define _build_id_links none
