@@ -1,3 +1,5 @@
+find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
+find_library(XXHASH_LIBRARY xxhash REQUIRED)
 dshost_add_folders(*)
 
 # All that needs LibTorch. The tests link it too, and run it without a host.

@@ -1,6 +1,3 @@
-find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
-find_library(XXHASH_LIBRARY xxhash REQUIRED)
-
 add_library(dshost_store STATIC
   checkpoint.cpp checkpoint_folder.cpp checkpoint_index.cpp checkpoint_manifest.cpp
   checkpoint_store.cpp checksum.cpp durable_file.cpp layout.cpp open_weights.cpp

@@ -28,7 +28,7 @@ std::optional<Given> higher(const std::optional<Given>& own, const std::optional
 // to another metric that a flag brings in.
 std::optional<Given> mode_for(const std::string& metric, const Layers& layers,
                               const std::string& scope, const char* name) {
-  const std::optional<Given> mode = find_given(layers, scope, name);
+  std::optional<Given> mode = find_given(layers, scope, name);
   const Assignment* beside = mode ? layers[mode->level].find(scoped(scope, "monitor")) : nullptr;
   if (beside == nullptr) return mode;
   return metric == (beside->form == Form::kNull ? kDefaultMetric : beside->text) ? mode
