@@ -8,6 +8,7 @@
 #include "core/store/durable_file.hpp"
 #include "core/store/layout.hpp"
 #include "host/base/host_files.hpp"
+#include "host/base/json_file.hpp"
 #include "host/config/config_file.hpp"
 
 namespace dshost::host {
@@ -32,20 +33,16 @@ std::string job_of(const fs::path& directory) {
   return name.substr(0, name.rfind('-'));
 }
 
-json read_json(const fs::path& path) {
-  return json::parse(std::ifstream(path), nullptr, /*allow_exceptions=*/false);
-}
-
 // One without a checkpoint has nothing to lose, and its settings may be why it failed.
 bool can_go_on(const fs::path& directory) {
-  const json summary = read_json(directory / kSummaryFile);
+  const json summary = read_object(directory / kSummaryFile);
   return !store::find_steps(directory / kCheckpointsFolder).empty() &&
          !(summary.contains("status") && summary["status"] == "finished");
 }
 
 // A later release may have more settings, which changes the hash in a directory's name.
 bool has_the_settings_of(const Plan& plan, const fs::path& directory) {
-  const json recorded = read_json(directory / kConfigFile);
+  const json recorded = read_object(directory / kConfigFile);
   const json result = json::parse(plan.settings.result_json());
   bool lacks_one = false;
   for (const auto& [name, value] : result.items()) {
@@ -53,7 +50,7 @@ bool has_the_settings_of(const Plan& plan, const fs::path& directory) {
     lacks_one |= !recorded.contains(name);
     if (recorded.contains(name) && recorded[name] != value) return false;
   }
-  return recorded.is_object() && lacks_one;
+  return !recorded.empty() && lacks_one;
 }
 
 }  // namespace

@@ -3,23 +3,18 @@
 #include <dshost/sdk/checkpoint_link.hpp>
 #include <dshost/sdk/run_layout.hpp>
 #include <dshost/sdk/safetensors.hpp>
-#include <fstream>
 #include <nlohmann/json.hpp>
 
 #include "core/job/resume_from.hpp"
 #include "core/store/tensor_writer.hpp"
 #include "host/base/error.hpp"
+#include "host/base/json_file.hpp"
 
 namespace dshost::host {
 namespace {
 
 namespace fs = std::filesystem;
 using nlohmann::json;
-
-json read_object(const fs::path& path) {
-  json object = json::parse(std::ifstream(path), nullptr, /*allow_exceptions=*/false);
-  return object.is_object() ? object : json::object();
-}
 
 json read_metadata(const fs::path& weights) {
   try {
@@ -54,6 +49,35 @@ Assignment as_assignment(const std::string& key, const json& value) {
 
 std::string shown(const Value& value) { return is_set(value) ? to_text(value) : "unset"; }
 
+// An option of the model that alters the result, with the value that the weights were trained with.
+struct Recorded {
+  const Option* option;
+  Assignment saved;
+  bool is_path;
+  bool is_given;  // by the user, this time
+};
+
+std::vector<Recorded> find_recorded(const Selection& selection, const json& trained) {
+  std::vector<Recorded> found;
+  for (const Option& option : selection.model().manifest().options) {
+    const std::string key = scoped("model", option.name);
+    if (!option.alters_result || !trained.contains(key)) continue;
+    const auto given = selection.layers().find("model", option.name);
+    found.push_back({.option = &option,
+                     .saved = as_assignment(key, trained[key]),
+                     .is_path = option.type == OptionType::kPath,
+                     .is_given = given && given->level > Layers::kModelDefaults});
+  }
+  return found;
+}
+
+// A line, or nothing if the value is the same. `record` names the source in errors.
+std::string describe_change(const Recorded& each, const Layer& record, const Layers& layers) {
+  const Value before = record.read(*each.option, each.saved);
+  const Value now = layers.value("model", *each.option);
+  return before == now ? "" : "\n  " + each.saved.key + ": " + shown(before) + " -> " + shown(now);
+}
+
 }  // namespace
 
 json settings_at(fs::path path) {
@@ -75,16 +99,8 @@ void refuse_forgotten_settings(const Selection& selection, const Registry& regis
   const json trained = settings_at(to_text(core("init-from")));
   const Layer record{.source = Source::kFile, .origin = "the settings of --init-from"};
   std::string forgotten;
-  for (const Option& option : selection.model().manifest().options) {
-    const std::string key = scoped("model", option.name);
-    const auto given = layers.find("model", option.name);
-    if (!option.alters_result || option.type == OptionType::kPath || !trained.contains(key) ||
-        (given && given->level > Layers::kModelDefaults)) {
-      continue;
-    }
-    const Value before = record.read(option, as_assignment(key, trained[key]));
-    const Value now = layers.value("model", option);
-    if (before != now) forgotten += "\n  " + key + ": " + shown(before) + " -> " + shown(now);
+  for (const Recorded& each : find_recorded(selection, trained)) {
+    if (!each.is_path && !each.is_given) forgotten += describe_change(each, record, layers);
   }
   if (forgotten.empty()) return;
   throw UsageError(
@@ -101,20 +117,14 @@ Layers with_trained_settings(const Selection& selection, const Registry& registr
   std::vector<Assignment> paths;
   bool reads_other_files = false;
   std::string conflicts;
-  for (const Option& option : selection.model().manifest().options) {
-    const std::string key = scoped("model", option.name);
-    if (!option.alters_result || !trained.contains(key)) continue;
-    const Assignment saved = as_assignment(key, trained[key]);
-    const bool is_path = option.type == OptionType::kPath;
-    (is_path ? paths : record.assignments).push_back(saved);
-
-    const auto given = layers.find("model", option.name);
-    if (!given || given->level <= Layers::kModelDefaults) continue;
-    const Value before = record.read(option, saved);
-    const Value now = layers.value("model", option);
-    if (now == before) continue;
-    reads_other_files |= is_path;
-    if (!is_path) conflicts += "\n  " + key + ": " + shown(before) + " -> " + shown(now);
+  for (const Recorded& each : find_recorded(selection, trained)) {
+    (each.is_path ? paths : record.assignments).push_back(each.saved);
+    const std::string change = each.is_given ? describe_change(each, record, layers) : "";
+    if (each.is_path) {
+      reads_other_files |= !change.empty();
+    } else {
+      conflicts += change;
+    }
   }
   if (!conflicts.empty() &&
       layers.value("", registry.core_option("allow-changes")) != Value(true)) {
