@@ -9,7 +9,8 @@
 
 namespace dshost {
 
-// Call it from `open`. Pass no flags for a file that is opened anew for each batch.
+// Call it from `open` for each file of the split, in the same order on every rank, so that a change
+// to the data is noticed. Pass 0 as `flags` for a file that is opened anew for each batch.
 inline void add_data_file(const Host& host, const std::filesystem::path& path,
                           uint32_t flags = DSH_FILE_OPENED_ONCE) {
   const auto& files = host.service<dsh_data_files>(DSH_DATA_FILES);

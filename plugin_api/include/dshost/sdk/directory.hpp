@@ -8,7 +8,8 @@
 
 namespace dshost {
 
-// It leads to this run's directory even after that has been moved; see dshost/directory.h.
+// Where to write files. The path leads to the run directory even after that has been moved, and
+// is valid only in this process.
 inline std::filesystem::path output_directory(const Host& host) {
   return host.service<dsh_directory>(DSH_DIRECTORY).output;
 }

@@ -115,7 +115,7 @@ enum class Layout : uint8_t {
   kInOut   // as Hugging Face's Conv1D
 };
 
-// `bias` may be undefined.
+// A linear layer. `bias` may be undefined.
 inline at::Tensor linear(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
                          Layout layout = Layout::kOutIn) {
   return plain::unless_defined("dshost::linear", plain::linear, input, weight, bias,

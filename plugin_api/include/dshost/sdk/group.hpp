@@ -9,9 +9,11 @@
 
 namespace dshost {
 
+// All ranks must make the same calls in the same order, on contiguous tensors on the device. With
+// one rank, the calls do what that rank alone would.
 class Group {
  public:
-  // A collective under way.
+  // A collective under way. Call `wait` before you touch its tensors.
   class [[nodiscard]] Work {
    public:
     Work() = default;
@@ -40,23 +42,26 @@ class Group {
   [[nodiscard]] int32_t rank() const { return table_ != nullptr ? table_->rank : 0; }
   [[nodiscard]] int32_t size() const { return table_ != nullptr ? table_->world_size : 1; }
 
+  // An all-reduce, in place.
   Work sum(const at::Tensor& tensor) const { return start(&dsh_group::sum, lend(tensor)); }
 
   Work broadcast(const at::Tensor& tensor, int32_t root = 0) const {
     return start(&dsh_group::broadcast, lend(tensor), root);
   }
 
+  // `all` is flat, and receives every rank's `mine` in rank order.
   Work all_gather(const at::Tensor& all, const at::Tensor& mine) const {
     if (table_ == nullptr) all.copy_(mine);
     return start(&dsh_group::all_gather, lend(all), lend(mine));
   }
 
+  // A reduce-scatter: `mine` becomes the sum over ranks of this rank's part of `all`.
   Work sum_scatter(const at::Tensor& mine, const at::Tensor& all) const {
     if (table_ == nullptr) mine.copy_(all);
     return start(&dsh_group::sum_scatter, lend(mine), lend(all));
   }
 
-  // On one rank, the two may be the same tensor.
+  // Both are flat, with an equal part for each rank. On one rank they may be the same tensor.
   Work all_to_all(const at::Tensor& received, const at::Tensor& sent) const {
     const bool is_possible = table_ == nullptr || DSH_HAS(dsh_group, table_, all_to_all);
     if (!is_possible) throw UsageError("this accelerator has no all_to_all; build it for ABI 1.1");
@@ -64,7 +69,7 @@ class Group {
     return start(&dsh_group::all_to_all, lend(received), lend(sent));
   }
 
-  // Collective. All parts must be of one size.
+  // Ranks that pass the same `part` form a smaller group. All parts must be of one size.
   [[nodiscard]] Group split(int32_t part, int32_t rank_in_part, int32_t part_size) const {
     Group smaller = *this;
     if (part_size == 1) {

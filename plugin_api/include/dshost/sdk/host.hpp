@@ -10,12 +10,14 @@
 
 namespace dshost {
 
-// The user must change the command: exit status 2. Any other exception gives status 1.
+// Throw it if the user must change the command. The exit status is then 2, and 1 for any other
+// exception.
 class UsageError : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 };
 
+// A plugin's way to its options, the log and the services. It is cheap to copy.
 class Host {
  public:
   explicit Host(const dsh_host* table) : table_(table) {}
@@ -26,21 +28,24 @@ class Host {
     return read<T>(table_->option, name);
   }
 
-  // Any setting of the run, by its full name.
+  // Any setting of the run, by its full name, such as "max-steps".
   template <class T>
   [[nodiscard]] T setting(const char* name) const {
     return read<T>(table_->setting, name);
   }
 
+  // Debug messages, and info from ranks other than 0, go only to the rank's log file.
   void debug(const std::string& message) const { log(DSH_LOG_DEBUG, message); }
   void info(const std::string& message) const { log(DSH_LOG_INFO, message); }
   void warn(const std::string& message) const { log(DSH_LOG_WARNING, message); }
 
+  // A service by its id, such as DSH_CHECKPOINTS, or nullptr if this run has none.
   template <class Table>
   [[nodiscard]] const Table* find_service(const char* id) const {
     return static_cast<const Table*>(table_->get_service(table_, id));
   }
 
+  // The same, but it throws if there is none.
   template <class Table>
   [[nodiscard]] const Table& service(const char* id) const {
     const auto* found = find_service<Table>(id);
@@ -48,7 +53,7 @@ class Host {
     return *found;
   }
 
-  // Turns an error from across the ABI into an exception.
+  // Throws the error, if any, that a service's function returned.
   void check(dsh_error* error) const {
     if (error == nullptr) return;
     const std::string message = table_->error_message(error);

@@ -24,7 +24,7 @@ concept MediaValues = std::ranges::contiguous_range<Values> &&
                        std::same_as<std::ranges::range_value_t<Values>, double> ||
                        std::same_as<std::ranges::range_value_t<Values>, uint8_t>);
 
-// A view, for one call, of a tensor or of plain numbers.
+// An argument of Media: a tensor, or a range of float, double or uint8_t with an optional shape.
 class Array {
  public:
   // The handle is that of dshost::lend, which this header cannot name without LibTorch.
@@ -66,27 +66,29 @@ class Array {
   std::vector<int64_t> shape_;
 };
 
-// dshost/media.h gives the shapes, ranges and limits.
+// Logs text, images, audio and histograms. dshost/media.h gives the limits on their sizes.
 class Media {
  public:
   explicit Media(Host host, int32_t from = DSH_MEDIA_RANK_0)
       : host_(host), table_(&host.service<dsh_media>(DSH_MEDIA)), from_(from) {}
 
-  // One that keeps what each rank logs, and not only what rank 0 does.
+  // Returns a Media that keeps what each rank logs, and not only what rank 0 does.
   [[nodiscard]] Media every_rank() const { return Media(host_, DSH_MEDIA_EVERY_RANK); }
 
-  // Whether to make the effort. Alike on all ranks.
+  // Whether any plugin receives this DSH_MEDIA_* kind. All ranks get the same answer.
   [[nodiscard]] bool wanted(int32_t kind) const { return table_->wanted(table_, kind) != 0; }
 
   void text(const std::string& name, std::string_view text) const {
     host_.check(table_->log_text(table_, from_, name.c_str(), text.data(), text.size()));
   }
 
+  // [H, W], [C, H, W], or [N, C, H, W] for a grid, of bytes or of numbers from 0 to 1.
   void image(const std::string& name, const Array& pixels) const {
     const dsh_array array = pixels.table();
     host_.check(table_->log_image(table_, from_, name.c_str(), &array));
   }
 
+  // [frames] or [channels, frames], of numbers from -1 to 1.
   void audio(const std::string& name, const Array& samples, int32_t sample_rate) const {
     const dsh_array array = samples.table();
     host_.check(table_->log_audio(table_, from_, name.c_str(), &array, sample_rate));
@@ -97,6 +99,7 @@ class Media {
     host_.check(table_->log_histogram(table_, from_, name.c_str(), &array));
   }
 
+  // The value is kept as it is, without the averaging of `log_metric`.
   void scalar(const std::string& name, double value) const {
     host_.check(table_->log_scalar(table_, from_, name.c_str(), value));
   }
@@ -112,7 +115,9 @@ class MediaSink : public Plugin {
  public:
   using Plugin::Plugin;
 
+  // The DSH_MEDIA_BITs of the kinds to receive.
   [[nodiscard]] virtual uint64_t kinds() const { return DSH_MEDIA_ALL_KINDS; }
+  // Items arrive encoded, and all that were logged before a checkpoint arrive before its SAVE.
   virtual void receive(const dsh_media_item& item) = 0;
 
   const void* find_interface(std::string_view id) override {

@@ -7,11 +7,13 @@
 
 namespace dshost {
 
-// `Base` is Plugin or another of the SDK's bases, such as Schedule.
+// The base of a plugin that acts on a metric, as early stopping does. `Base` is Plugin or another
+// of the SDK's bases, such as Schedule.
 template <class Base = Plugin>
 class MetricFollower : public Base {
  public:
-  // `scope` is as for Monitor. `in_vain` says what came of it if the run never reports the metric.
+  // `scope` is the prefix of the plugin's flags. `in_vain` ends the warning that is given if the
+  // run never reports the metric, as in "it could not stop early".
   MetricFollower(Host host, const std::string& scope, const std::string& in_vain)
       : Base(host), monitor_(host, scope) {
     if (this->run().command != DSH_FIT) return;
@@ -41,10 +43,10 @@ class MetricFollower : public Base {
   }
 
  protected:
-  // Each value that may steer the run, alike on all ranks.
+  // Receives each value of the metric. All ranks get the same ones.
   virtual void observe(double value) = 0;
   virtual void save(const State& state) const = 0;
-  // Unless `same_goal`, any scores in the state are of another metric or mode.
+  // If `same_goal` is false, the saved scores belong to another metric or mode.
   virtual void load(const State& state, bool same_goal) = 0;
 
   [[nodiscard]] const Monitor& monitor() const { return monitor_; }

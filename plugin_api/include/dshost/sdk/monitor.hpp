@@ -10,6 +10,7 @@
 
 namespace dshost {
 
+// Reads the metric that the plugin's options `monitor` and `mode` (min or max) name.
 class Monitor {
  public:
   // `scope` is the prefix of the plugin's flags, for messages. If the option `monitor` is unset,

@@ -21,6 +21,7 @@
 
 namespace dshost {
 
+// The base of every plugin, and all that a callback needs. Each rank makes its own instance.
 class Plugin {
  public:
   explicit Plugin(Host host) : host_(host) {}
@@ -44,14 +45,17 @@ class Plugin {
  protected:
   using Listener = std::function<void(const dsh_event&)>;
 
-  // Call it from the constructor: the core asks once which events a plugin wants.
+  // Listens for a DSH_EVENT_*. Call it from the constructor: dshost asks for listeners only once.
   void on(int32_t event, Listener listener) { listeners_.emplace_back(event, std::move(listener)); }
 
-  // DSH_PROMISE_* bits. Call it from the constructor too, or from a model's `build`.
+  // Makes DSH_PROMISE_* promises. Call it from the constructor, or from a model's `build`.
   void promise(uint64_t promises) { promises_ |= promises; }
 
+  // Asks the run to save, stop or validate, with DSH_REQUEST_* bits and one of DSH_FROM_*.
   void request(uint32_t requests, int32_t from) const { run().request(&run(), requests, from); }
 
+  // Adds to a metric of the evaluation under way, or else of the next training row. The logged
+  // value is the total of `sum` divided by the total of `weight`, over all calls and ranks.
   void log_metric(const char* name, double sum, double weight = 1) const {
     host_.check(run().log_metric(&run(), name, sum, weight));
   }

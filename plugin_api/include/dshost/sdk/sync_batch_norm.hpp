@@ -42,7 +42,8 @@ struct SumOverRanks : torch::autograd::Function<SumOverRanks> {
   }
 };
 
-// For input of shape [samples, channels, ...].
+// Batch normalisation over one micro-batch of all ranks, for input of shape [samples, channels,
+// ...]. Declare it as builder.add("norm", SyncBatchNorm(*this, channels)).
 class SyncBatchNormImpl : public torch::nn::Module {
  public:
   SyncBatchNormImpl(Model& model, int64_t channels, double momentum = 0.1, double epsilon = 1e-5)

@@ -48,6 +48,7 @@ inline std::vector<at::Tensor> borrow_all(std::span<dsh_tensor* const> handles) 
   return tensors;
 }
 
+// Saves a copy of the tensor in the checkpoint.
 inline void put_tensor(const State& state, const char* key, const at::Tensor& tensor) {
   state.host().check(state.table().put_tensor(&state.table(), state.scope(), key, lend(tensor)));
 }

@@ -9,7 +9,8 @@
 
 namespace dshost {
 
-// Empty until LOAD or RUN_START. Where the C function gives or takes NULL, a tensor is undefined.
+// The model's parameters and buffers under any strategy, from LOAD or RUN_START on. A rank's slice
+// of a weight is the run of consecutive elements that this rank updates.
 class Weights {
  public:
   explicit Weights(Host host) : host_(host), table_(&host.service<dsh_weights>(DSH_WEIGHTS)) {}
@@ -22,24 +23,26 @@ class Weights {
     return *weight;
   }
 
-  // Collective.
+  // The whole tensor, which you must not change. Every rank must call it.
   [[nodiscard]] at::Tensor read(uint64_t index) const { return take(table_->read, index); }
 
-  // Collective.
+  // Replaces the weight's values. Every rank must call it, with the same values.
   void write(uint64_t index, const at::Tensor& whole) const {
     host_.check(table_->write(table_, index, lend(whole)));
   }
 
+  // This rank's slice, or an undefined tensor. It follows later updates; do not change it.
   [[nodiscard]] at::Tensor read_slice(uint64_t index) const {
     int64_t offset = 0;
     return take(table_->read_slice, index, &offset);
   }
 
-  // Collective.
+  // Replaces this rank's slice, unless `values` is undefined. Every rank must call it.
   void write_slice(uint64_t index, const at::Tensor& values) const {
     host_.check(table_->write_slice(table_, index, lend(values)));
   }
 
+  // In BEFORE_UPDATE, the gradient of this rank's slice, or an undefined tensor.
   [[nodiscard]] at::Tensor gradient(uint64_t index) const { return take(table_->gradient, index); }
 
  private:
@@ -54,7 +57,8 @@ class Weights {
   const dsh_weights* table_;
 };
 
-// State shaped as this rank's slice of a weight, which any strategy and number of ranks can resume.
+// Saves a tensor shaped like this rank's slice of a weight, so that any strategy and number of
+// ranks can resume it. Every rank that has a slice must call it, or the save fails.
 inline void put_slice(const State& state, const char* key, uint64_t weight,
                       const at::Tensor& values) {
   state.host().check(state.table().put_slice(&state.table(), key, weight, lend(values)));

@@ -24,7 +24,7 @@
 
 enum {
   DSH_EVENT_RUN_START = 0,
-  DSH_EVENT_RUN_END = 1, /* checkpoints are committed and summary.json is written */
+  DSH_EVENT_RUN_END = 1, /* checkpoints are on disk and summary.json is written */
   DSH_EVENT_EPOCH_START = 2,
   DSH_EVENT_EPOCH_END = 3, /* progress->epoch already counts it */
   DSH_EVENT_STEP_START = 4,
@@ -33,11 +33,11 @@ enum {
   DSH_EVENT_STEP_END = 7,       /* progress->step already counts it, unless it was skipped */
   DSH_EVENT_EVAL_START = 8,
   DSH_EVENT_EVAL_BATCH = 9,
-  DSH_EVENT_EVAL_END = 10, /* the last moment to log a metric of this evaluation */
-  DSH_EVENT_METRICS = 11,  /* a row of the history, reduced over ranks */
-  DSH_EVENT_SAVE = 12,
-  DSH_EVENT_LOAD = 13,
-  DSH_EVENT_COMMITTED = 14, /* [local] rank 0: a checkpoint is on disk; comes at a later boundary */
+  DSH_EVENT_EVAL_END = 10,  /* the last moment to log a metric of this evaluation */
+  DSH_EVENT_METRICS = 11,   /* a row of metrics.jsonl, the same on all ranks */
+  DSH_EVENT_SAVE = 12,      /* put the plugin's state into a checkpoint */
+  DSH_EVENT_LOAD = 13,      /* take it back */
+  DSH_EVENT_COMMITTED = 14, /* [local] on rank 0, between later steps: a checkpoint is on disk */
   DSH_EVENT_FAILURE = 15,   /* [local] this rank is about to exit; errors are ignored */
   DSH_EVENT_SPAN = 16,      /* [local] time spent; listening makes the loop wait for the device */
   /* The weights are about to be validated, saved or written as the result. What is written through
@@ -49,16 +49,17 @@ enum {
 
 enum {
   DSH_FLAG_SKIPPED = 1 << 0,     /* STEP_END: no update was made */
-  DSH_FLAG_SANITY = 1 << 1,      /* EVAL_*: the trial before training; no METRICS follows */
+  DSH_FLAG_SANITY = 1 << 1,      /* EVAL_*: the sanity check before training; no METRICS follows */
   DSH_FLAG_INTERRUPTED = 1 << 2, /* EVAL_END: no METRICS follows; it runs again after resuming */
   DSH_FLAG_SUSPENDED = 1 << 3,   /* RUN_END: the exit status will be 75 */
   DSH_FLAG_RESUMED = 1 << 4,     /* RUN_START: training goes on from a checkpoint */
-  /* METRICS: only the run's end made this row. To let it steer would make a run that is extended
-   * later differ from one that was longer from the start. */
+  /* METRICS: this row exists only because the run ends here. Do not act on it, or a run that is
+   * extended later will differ from one that was longer from the start. */
   DSH_FLAG_CLOSING = 1 << 5
 };
 
-/* What a plugin may promise, as bits, so that the core need not provide for the opposite. */
+/* Promises, as bits, that let the loop run faster. A plugin that makes none is always run
+ * correctly. */
 enum {
   /* It calls no log_metric in AFTER_BACKWARD, BEFORE_UPDATE or STEP_END. If all who listen to those
    * promise it, ranks exchange a training row's metrics during backward, without stopping. */

@@ -11,17 +11,17 @@ enum { DSH_FIT = 0, DSH_VALIDATE = 1, DSH_TEST = 2, DSH_PREDICT = 3 };
 /* A split's metrics begin with train/, val/, test/ or predict/. */
 enum { DSH_SPLIT_TRAIN = 0, DSH_SPLIT_VAL = 1, DSH_SPLIT_TEST = 2, DSH_SPLIT_PREDICT = 3 };
 
-/* Requests, as bits. They take effect at a boundary: after a step, and after any validation and
- * epoch end that follow it, once every callback has run. */
+/* Requests, as bits. They take effect at a step boundary: once a step, any validation and epoch end
+ * that follow it, and every callback have run. */
 enum {
   DSH_REQUEST_SAVE = 1 << 0,       /* a periodic checkpoint */
   DSH_REQUEST_SAVE_BEST = 1 << 1,  /* a checkpoint of the weights that were just scored */
-  DSH_REQUEST_SAVE_FINAL = 1 << 2, /* held until the run finishes */
+  DSH_REQUEST_SAVE_FINAL = 1 << 2, /* a checkpoint when the run finishes */
   DSH_REQUEST_SUSPEND = 1 << 3,    /* save everything and exit 75 */
   DSH_REQUEST_FINISH = 1 << 4,     /* end early, as a success */
   DSH_REQUEST_END_EPOCH = 1 << 5,  /* skip the rest of this epoch */
   DSH_REQUEST_VALIDATE = 1 << 6,
-  /* With a save request: weights are enough. It yields to any request for a whole checkpoint. */
+  /* With a save request: save only the weights, unless another request needs everything. */
   DSH_REQUEST_WEIGHTS_ONLY = 1 << 7
 };
 
@@ -34,7 +34,7 @@ enum {
   DSH_FROM_ALL_RANKS = 1
 };
 
-/* Alike on all ranks. The core keeps it up to date; read it on [main]. */
+/* How far the run has come. It is the same on all ranks; read it on [main]. */
 typedef struct dsh_progress {
   uint32_t size;
   int64_t step;            /* updates done */
