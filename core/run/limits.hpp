@@ -30,7 +30,11 @@ class BatchLimit {
   [[nodiscard]] std::optional<int64_t> of(std::optional<int64_t> all) const {
     if (!value_) return std::nullopt;
     if (*value_ == 0 || *value_ >= 1) return static_cast<int64_t>(std::min(*value_, 1e18));
-    if (!all) throw UsageError("--" + name_ + " cannot be a share of a stream; give a count");
+    if (!all) {
+      throw UsageError("--" + name_ +
+                       " cannot be a fraction, since the data is a stream of unknown length; give "
+                       "a whole number");
+    }
     return std::max<int64_t>(1, static_cast<int64_t>(*value_ * static_cast<double>(*all)));
   }
 

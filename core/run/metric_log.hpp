@@ -19,7 +19,8 @@ class MetricLog {
   void add(const char* name, double sum, double weight) const {
     const std::string text = name != nullptr ? name : "";
     if (text.empty() || text == "step" || text == "epoch") {
-      throw std::invalid_argument("a metric cannot be named '" + text + "'");
+      throw std::invalid_argument("a metric cannot be named '" + text +
+                                  "'; give it a name other than 'step' and 'epoch'");
     }
     destination_->add(text, sum, weight);
   }

@@ -94,7 +94,10 @@ std::optional<Interface<Table>> find_interface(const Instance& instance, const c
 template <class Table>
 Interface<Table> require_interface(const Instance& instance, const char* id) {
   const auto found = find_interface<Table>(instance, id);
-  if (!found) throw UsageError("the " + instance.kind + " '" + instance.name + "' lacks " + id);
+  if (!found) {
+    throw UsageError("the " + instance.kind + " '" + instance.name +
+                     "' does not implement the interface " + id + ", which this run needs");
+  }
   return *found;
 }
 

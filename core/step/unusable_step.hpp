@@ -33,9 +33,10 @@ inline void count_skipped_step(LoopState& state) {
   constexpr int64_t kMostSkipsInARow = 1000;
   ++state.skipped_steps;
   if (++state.skipped_in_a_row >= kMostSkipsInARow) {
-    throw std::runtime_error(c10::str(kMostSkipsInARow,
-                                      " steps in a row had a loss without weight, ",
-                                      "were not finite or were spikes, after step ", state.step));
+    throw std::runtime_error(
+        c10::str(kMostSkipsInARow, " steps in a row were skipped after step ", state.step,
+                 ": in each, every label was ignored, or the loss or gradient was not finite or "
+                 "was a spike. Check the data, or lower --optim.lr"));
   }
 }
 

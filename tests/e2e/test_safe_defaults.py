@@ -63,7 +63,7 @@ def test_a_limit_may_be_a_share(tmp_path):
 
     assert [steps(limit) for limit in ("1", "0.25", "1.0")] == [2, 20, 80]
     stream = fit(tmp_path / "s", "toy", "--model.stream", "--limit-train-batches=0.5", status=2)
-    assert "give a count" in stream.stderr
+    assert "give a whole number" in stream.stderr
 
 
 @pytest.mark.parametrize(

@@ -71,7 +71,7 @@ class Accelerator : public Plugin {
       return c10::make_intrusive<c10d::TCPStore>(rendezvous.host, options);
     } catch (const c10::DistNetworkError& error) {
       if (options.isServer) throw;
-      throw std::runtime_error(c10::str("rank 0 never arrived at ", rendezvous.host, ":",
+      throw std::runtime_error(c10::str("cannot connect to rank 0 at ", rendezvous.host, ":",
                                         rendezvous.port, ": ", error.what_without_backtrace()));
     }
   }

@@ -49,7 +49,9 @@ class Host {
   template <class Table>
   [[nodiscard]] const Table& service(const char* id) const {
     const auto* found = find_service<Table>(id);
-    if (found == nullptr) throw std::runtime_error(std::string(id) + " is not available here");
+    if (found == nullptr) {
+      throw std::runtime_error(std::string("the service ") + id + " is not available here");
+    }
     return *found;
   }
 
@@ -74,7 +76,7 @@ class Host {
     } catch (const std::exception& error) {
       return table_->make_error(DSH_ERROR_FAILURE, error.what());
     } catch (...) {
-      return table_->make_error(DSH_ERROR_FAILURE, "threw something that is no std::exception");
+      return table_->make_error(DSH_ERROR_FAILURE, "threw something that is not a std::exception");
     }
   }
 

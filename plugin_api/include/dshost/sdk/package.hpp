@@ -41,11 +41,13 @@ class Package {
   [[nodiscard]] nlohmann::json description() const {
     const std::string entry = "archive/extra/dshost.json";
     if (zip_name_locate(archive_.get(), entry.c_str(), 0) < 0) {
-      refuse("was not written by dshost-export, so it holds no training step; export it with that");
+      refuse(
+          "was not written by dshost-export, so it holds no training step; export the model with "
+          "dshost-export");
     }
     if (size(entry) > kMaxDescriptionBytes) refuse_damaged("its description exceeds 64 MiB");
     auto parsed = nlohmann::json::parse(read(entry), nullptr, /*allow_exceptions=*/false);
-    if (!parsed.is_object()) refuse_damaged("its description is no JSON object");
+    if (!parsed.is_object()) refuse_damaged("its description is not a JSON object");
     if (parsed["format"] != kFormat) {
       refuse("was written by another release of dshost-export; export it again with this one");
     }

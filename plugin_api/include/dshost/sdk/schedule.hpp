@@ -18,8 +18,8 @@ class Warmup {
     if (given_ == 0 || given_ >= 1) return given_;
     if (point.total == 0) {
       throw UsageError(
-          "the warm-up is a share of this run, whose length is unknown: give --sched.total or "
-          "--max-steps, or a whole number for --sched.warmup");
+          "--sched.warmup is a fraction of the run, but the run's length is unknown: give "
+          "--sched.total or --max-steps, or a whole number for --sched.warmup");
     }
     return std::ceil(static_cast<double>(point.total) * given_);
   }
@@ -44,7 +44,9 @@ class Schedule : public Plugin {
   // For schedules that cannot do without the run's length.
   static double known_total(const dsh_schedule_point& point) {
     if (point.total == 0) {
-      throw UsageError("the length of this run is unknown: give --sched.total or --max-steps");
+      throw UsageError(
+          "the learning-rate schedule needs the run's length, which is unknown: give --sched.total "
+          "or --max-steps");
     }
     return static_cast<double>(point.total);
   }
