@@ -8,11 +8,12 @@
  *     { EPOCH_START
  *       { STEP_START { AFTER_BACKWARD... BEFORE_UPDATE }... STEP_END [METRICS]
  *         [PUBLISH EVAL_START EVAL_BATCH... EVAL_END METRICS] [EPOCH_END] [SAVE PUBLISH] }... }...
- *   PUBLISH RUN_END
+ *   [SAVE] PUBLISH RUN_END
  *
  * A resumed run goes on in the middle: it does not repeat its epoch's EPOCH_START. `validate`,
  * `test` and `predict` run one evaluation between RUN_START and RUN_END, without PUBLISH, and send
- * LOAD to the model alone.
+ * LOAD to the model alone. So does --init-from, if its weights come with state. The last SAVE goes
+ * to the model alone too, and its checkpoint is the file of the final weights.
  */
 #ifndef DSHOST_CALLBACK_H
 #define DSHOST_CALLBACK_H

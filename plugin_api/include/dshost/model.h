@@ -70,7 +70,7 @@ struct dsh_step {
   dsh_error* (*add_metric)(const dsh_step* step, const char* name, dsh_number sum,
                            dsh_number weight);
 
-  /* Results of `predict`, ignored otherwise: a tensor with a row a sample, or a text a sample. */
+  /* Results for `predict` and --output: a tensor with a row a sample, or a text a sample. */
   dsh_error* (*output_tensor)(const dsh_step* step, const char* name, dsh_tensor* rows);
   dsh_error* (*output_texts)(const dsh_step* step, const char* name, const char* const* texts);
 

@@ -11,6 +11,7 @@
 
 namespace dshost {
 
+// Which parameters weight decay applies to.
 enum class Decay : uint8_t {
   kAll,
   kMatricesOnly,  // not biases or normalisation gains
@@ -20,8 +21,8 @@ enum class Decay : uint8_t {
 struct WeightOptions {
   const char* optimizer = nullptr;  // one of the manifest's "optimizers"; the first by default
   Decay decay = Decay::kAll;
-  double rate_scale = 1;
-  int32_t layer = 0;  // depth from the input, for --optim.layer-decay
+  double rate_scale = 1;  // multiplies the learning rate; 0 freezes the parameters
+  int32_t layer = 0;      // depth from the input, for --optim.layer-decay
 };
 
 class Builder {
@@ -51,6 +52,7 @@ class Builder {
     return Unit<decltype(module)>{id, module};
   }
 
+  // Declares one parameter. Declaring a tensor under a second name ties the two.
   at::Tensor add_parameter(const std::string& name, at::Tensor tensor,
                            const WeightOptions& options = {}) {
     const bool decays = options.decay == Decay::kAll ||
@@ -61,7 +63,8 @@ class Builder {
     return tensor;
   }
 
-  // Change a buffer in place: the core and the strategy hold on to this very tensor.
+  // Declares a tensor that is saved and not trained. Change it in place: the core and the strategy
+  // hold on to this very tensor.
   at::Tensor add_buffer(const std::string& name, at::Tensor tensor) {
     declare(name, tensor, DSH_WEIGHT_BUFFER, {});
     return tensor;

@@ -1,23 +1,30 @@
-// The base of a model. docs/models.md walks through one.
+// The base of a model. docs/guides/write-a-model.md walks through one.
 #pragma once
+
+#include <dshost/inputs.h>
 
 #include <dshost/sdk/builder.hpp>
 #include <dshost/sdk/data.hpp>
 #include <dshost/sdk/step.hpp>
 #include <memory>
+#include <span>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
 namespace dshost {
 
+// The named tensors of a batch, on the CPU.
 using Batch = std::vector<std::pair<std::string, at::Tensor>>;
 
 class Model : public Data {
  public:
   using Data::Data;
 
+  // Makes the network on the CPU and declares every weight.
   virtual void build(Builder& builder) = 0;
+  // Runs the network on one batch, and gives the loss, the metrics and the outputs.
   virtual void step(const Step& step) = 0;
 
   // A model with data of its own overrides `open`, and `batch` or `load`.
@@ -25,20 +32,30 @@ class Model : public Data {
     throw UsageError("this model has no data of its own: add a data plugin, such as 'tensors'");
   }
 
-  // `keys` holds the request's keys, ready for index_select.
+  // The tensors of some samples. `keys` holds the request's keys, ready for index_select.
   virtual Batch batch(const BatchRequest& /*request*/, const at::Tensor& /*keys*/) {
     throw std::logic_error("a model that overrides open() must override batch() or load()");
   }
 
   void load(const BatchRequest& request) override {
     const at::IntArrayRef keys(request.keys().data(), request.keys().size());
-    const dsh_batch_request& table = request.table();
-    for (const auto& [name, tensor] : batch(request, at::tensor(keys, at::kLong))) {
-      host().check(table.add(&table, name.c_str(), lend(tensor)));
-    }
+    deliver(batch(request, at::tensor(keys, at::kLong)), request.table());
   }
 
-  // Set these by the end of `build`.
+  // The same batch from raw inputs, such as sentences, for programs that call the packed model.
+  virtual Batch batch_from_inputs(std::span<const std::string_view> /*inputs*/) {
+    throw UsageError("this model takes tensors only, since it does not override batch_from_inputs");
+  }
+
+  // What the model saved in DSH_EVENT_SAVE beside the weights that it is about to get, such as a
+  // vocabulary. Read it in `open` or `build`. It is empty if the model starts from scratch.
+  [[nodiscard]] State saved_state() const {
+    const auto* table = host().find_service<dsh_state>(DSH_SAVED_STATE);
+    if (table == nullptr) throw std::logic_error("call saved_state() in prepare, open or build");
+    return {host(), *table};
+  }
+
+  // What dshost should know of the model's steps. Set these by the end of `build`.
   dsh_model_traits& traits() { return traits_; }
 
   // Whether the batch now running only keeps this rank in step with the others.
@@ -48,10 +65,27 @@ class Model : public Data {
     static constexpr dsh_model kTable{.size = DSH_MODEL_SIZE,
                                       .build = forward<&Model::build_all>,
                                       .step = forward<&Model::run_step>};
+    static constexpr dsh_inputs kInputs{.size = DSH_INPUTS_SIZE,
+                                        .load = forward<&Model::load_inputs>};
+    if (id == DSH_INPUTS) return &kInputs;
     return id == DSH_MODEL ? &kTable : Data::find_interface(id);
   }
 
  private:
+  void deliver(const Batch& tensors, const dsh_batch_request& request) const {
+    for (const auto& [name, tensor] : tensors) {
+      host().check(request.add(&request, name.c_str(), lend(tensor)));
+    }
+  }
+
+  void load_inputs(const dsh_batch_request* request, const char* const* inputs,
+                   const uint64_t* lengths) {
+    std::vector<std::string_view> views;
+    views.reserve(request->count);
+    for (uint64_t i = 0; i < request->count; ++i) views.emplace_back(inputs[i], lengths[i]);
+    deliver(batch_from_inputs(views), *request);
+  }
+
   void build_all(const dsh_builder* table, dsh_model_traits* traits) {
     Builder builder(host(), *table);
     build(builder);

@@ -19,10 +19,16 @@ class State {
   State(Host host, const dsh_event& event, int32_t scope = DSH_STATE_SHARED)
       : host_(host), table_(event.state), scope_(scope) {}
 
+  // Model::saved_state makes one of these.
+  State(Host host, const dsh_state& table)
+      : host_(host), table_(&table), scope_(DSH_STATE_SHARED) {}
+
+  // Saves a copy of the bytes under a key that is private to this plugin.
   void put_bytes(const char* key, std::string_view bytes) const {
     host_.check(table_->put_bytes(table_, scope_, key, bytes.data(), bytes.size()));
   }
 
+  // The bytes, which last until the event ends, or nothing if the key was not saved.
   [[nodiscard]] std::optional<std::string_view> get_bytes(const char* key) const {
     const void* data = nullptr;
     uint64_t length = 0;
@@ -31,6 +37,7 @@ class State {
     return std::string_view(static_cast<const char*>(data), length);
   }
 
+  // Saves a list of numbers, or one number.
   template <class T>
     requires std::is_arithmetic_v<T>
   void put(const char* key, const std::vector<T>& values) const {
@@ -62,6 +69,7 @@ class State {
     return bytes.has_value();
   }
 
+  // Adds the file files/NAME to the checkpoint, for other programs to read.
   void attach(const char* name, std::string_view bytes) const {
     host_.check(table_->attach(table_, name, bytes.data(), bytes.size()));
   }
@@ -73,7 +81,8 @@ class State {
  private:
   static void copy_exactly(const char* key, std::string_view bytes, void* target, size_t length) {
     if (bytes.size() != length) {
-      throw std::runtime_error(std::string("the checkpoint's '") + key + "' is of another type");
+      throw std::runtime_error(std::string("the saved state '") + key +
+                               "' was written as another type than it is now read as");
     }
     if (length > 0) std::memcpy(target, bytes.data(), length);
   }

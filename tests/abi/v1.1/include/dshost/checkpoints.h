@@ -6,12 +6,21 @@
 
 #define DSH_CHECKPOINTS "dshost.checkpoints/1"
 
+/* Since 1.1. This service is a dsh_state through which a model reads the DSH_STATE_SHARED values
+ * that were saved with the weights it is about to get. It is offered from the data's `prepare` to
+ * the end of `build`, and its results last as long. It is empty if the model starts from scratch.
+ */
+#define DSH_SAVED_STATE "dshost.saved-state/1"
+
 enum {
-  DSH_STATE_SHARED = 0,   /* rank 0's value is saved, and every rank reads it */
+  /* Rank 0's value is saved, and every rank reads it. A model's goes wherever its weights go. */
+  DSH_STATE_SHARED = 0,
   DSH_STATE_PER_RANK = 1, /* absent after the number of ranks has changed */
   /* As SHARED, for what differs even between equal runs, such as the length of a log. It must not
    * steer training, and `dshost ckpt diff` passes over it. */
-  DSH_STATE_INCIDENTAL = 2
+  DSH_STATE_INCIDENTAL = 2,
+  /* Since 1.1. As SHARED, for what a model needs only to resume. It stays in the checkpoints. */
+  DSH_STATE_TRAINING = 3
 };
 
 /* Comes with SAVE (put, attach) and LOAD (get) and lasts for that event. Keys are private to the
