@@ -15,6 +15,7 @@ struct Batch {
   bool filler = false;
   std::vector<std::string> names;
   std::vector<at::Tensor> tensors;
+  const char* source = nullptr;  // the named validation or test set that it is of
 };
 
 // This rank's part of one step.

@@ -53,6 +53,10 @@ struct DataConfig {
   bool rising = false;
   std::optional<int64_t> prefetch;
   bool is_invariant = false;
+  std::optional<std::string> mix;  // NAME=WEIGHT, between commas
+  std::optional<double> balance_sources;
+  std::optional<double> balance_classes;
+  std::optional<int64_t> epoch_samples;
 };
 
 struct StepConfig {

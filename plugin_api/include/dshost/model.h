@@ -91,8 +91,12 @@ struct dsh_step {
   /* Since 1.1. The updates and the epochs done, as two int64 on the device; the caller releases the
    * tensor. Unlike dsh_progress, it is right in a step that is checked late or replayed. */
   dsh_error* (*clock)(const dsh_step* step, dsh_tensor** clock);
+
+  /* Since 1.1. The named validation or test set that the whole batch is of, or NULL. The loss and
+   * the metrics then count twice: as "val/NAME/accuracy", and with all sets as "val/accuracy". */
+  const char* source;
 };
-#define DSH_STEP_SIZE DSH_SIZE_TO(dsh_step, clock)
+#define DSH_STEP_SIZE DSH_SIZE_TO(dsh_step, source)
 
 typedef struct dsh_model {
   uint32_t size;

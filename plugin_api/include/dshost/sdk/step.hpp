@@ -50,6 +50,12 @@ class Step {
     return {table_->keys, table_->sample_count};
   }
 
+  // The named validation or test set that the whole batch is of. It is empty if there is none.
+  [[nodiscard]] std::string_view source() const {
+    const bool is_named = DSH_HAS(dsh_step, table_, source);
+    return is_named ? table_->source : "";
+  }
+
   [[nodiscard]] at::Tensor operator[](std::string_view name) const {
     for (uint64_t i = 0; i < table_->tensor_count; ++i) {
       if (name == table_->tensor_names[i]) return borrow(table_->tensors[i]);

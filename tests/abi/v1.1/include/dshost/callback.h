@@ -105,8 +105,12 @@ typedef struct dsh_event {
   const char* text;
   int64_t start_ns; /* SPAN, on CLOCK_MONOTONIC */
   int64_t end_ns;
+
+  /* Since 1.1. EVAL_BATCH: the named set that the batch was of, or NULL. One evaluation goes
+   * through all of a split's sets in turn. */
+  const char* source;
 } dsh_event;
-#define DSH_EVENT_SIZE DSH_SIZE_TO(dsh_event, end_ns)
+#define DSH_EVENT_SIZE DSH_SIZE_TO(dsh_event, source)
 
 typedef struct dsh_callback {
   uint32_t size;

@@ -18,8 +18,25 @@ typedef struct dsh_split {
   int64_t samples; /* 0 if there is no such split, DSH_STREAM if its length is unknown */
   /* Optional: each sample's length, for batching by --data.frames. Lives as long as the plugin. */
   const int32_t* lengths;
+
+  /* Since 1.1, so write them only if `size` reaches them. All are optional, live as long as the
+   * plugin, and are not for streams. */
+
+  /* Training only: how often each sample is drawn, relative to the others. 0 means never. */
+  const double* weights;
+  /* Training only: each sample's class, as any number, for --data.balance-classes. */
+  const int32_t* classes;
+
+  /* Named parts of the split. In training they are what --data.mix mixes. In validation and test
+   * each is a set with metrics of its own, such as val/NAME/loss. `predict` ignores them. A name is
+   * not empty, and holds no comma, equals sign or control character. */
+  uint64_t source_count;
+  const char* const* source_names;
+  /* One of these two says which samples each source has. */
+  const int64_t* source_sizes; /* for each source, if their keys follow each other */
+  const int32_t* sources;      /* for each sample, an index into `source_names` */
 } dsh_split;
-#define DSH_SPLIT_SIZE DSH_SIZE_TO(dsh_split, lengths)
+#define DSH_SPLIT_SIZE DSH_SIZE_TO(dsh_split, sources)
 
 /* Its functions are for the thread that runs `load`, until that returns. */
 typedef struct dsh_batch_request dsh_batch_request;
@@ -27,7 +44,8 @@ struct dsh_batch_request {
   uint32_t size;
   int32_t split;
   int64_t epoch; /* 0 outside training */
-  /* Draw a sample's randomness from dsh_mix(seed, key) alone, never from a global generator. */
+  /* Draw a sample's randomness from `seeds`, or without those from dsh_mix(seed, key), and never
+   * from a global generator. */
   uint64_t seed;
   uint64_t count; /* at least 1 */
   const int64_t* keys;
@@ -38,8 +56,12 @@ struct dsh_batch_request {
    * safetensors name: "F32", "I64", "U8", ... */
   dsh_error* (*allocate)(const dsh_batch_request* request, const char* name, const char* dtype,
                          const int64_t* shape, uint64_t dimensions, void** data);
+
+  /* Since 1.1. NULL unless an epoch can hold a key more than once. Then it has a seed for each of
+   * `keys`, which differs between two draws of one key even within a step. */
+  const uint64_t* seeds;
 };
-#define DSH_BATCH_REQUEST_SIZE DSH_SIZE_TO(dsh_batch_request, allocate)
+#define DSH_BATCH_REQUEST_SIZE DSH_SIZE_TO(dsh_batch_request, seeds)
 
 typedef struct dsh_data {
   uint32_t size;
@@ -53,8 +75,11 @@ typedef struct dsh_data {
    * then updates both. Fewer than asked means the end. A cursor starts at 0 and is all that a
    * checkpoint keeps, so the same cursor must give the same keys, on every rank. */
   dsh_error* (*scan)(void* self, int32_t split, int64_t* cursor, int64_t* keys, uint64_t* count);
+  /* [loader] Since 1.1. Optional. What to call a sample in an error message, such as
+   * "train.csv, line 12". The text must live until the next call, and may be NULL or empty. */
+  dsh_error* (*name_sample)(void* self, int32_t split, int64_t key, const char** name);
 } dsh_data;
-#define DSH_DATA_SIZE DSH_SIZE_TO(dsh_data, scan)
+#define DSH_DATA_SIZE DSH_SIZE_TO(dsh_data, name_sample)
 
 /* Derives a seed from a seed and a number, with SplitMix64's finaliser. It will never change. */
 static inline uint64_t dsh_mix(uint64_t seed, uint64_t number) {
