@@ -41,6 +41,7 @@ struct RankStatus {
   std::atomic<int64_t> step{0};
   std::atomic<int64_t> epoch{0};
   std::atomic<int64_t> samples{0};
+  std::atomic<int64_t> planned_steps{0};  // 0 if unknown
   // With the other ranks, or alone. Long work outside the steps shows by them that it goes on.
   std::atomic<int64_t> meetings{0};
   // Rank 0 has accepted the directory and written config.json: a failure now belongs in

@@ -22,6 +22,7 @@ class Progress {
     status_->step.store(state.step, std::memory_order_relaxed);
     status_->epoch.store(state.epoch, std::memory_order_relaxed);
     status_->samples.store(state.samples, std::memory_order_relaxed);
+    status_->planned_steps.store(published.planned_steps, std::memory_order_relaxed);
   }
 
   // Adds a row to the run's history.
