@@ -88,9 +88,10 @@ int64_t DataSource::open(int32_t split) {
   const std::vector<std::string> counts = uses_.ranks.gather(std::to_string(info.samples));
   const auto odd = std::ranges::find_if(counts, [&](const auto& n) { return n != counts.front(); });
   if (odd != counts.end()) {
-    throw std::runtime_error(c10::str("the ", split_name(split), " data has ", counts.front(),
-                                      " samples on rank 0 but ", *odd, " on rank ",
-                                      odd - counts.begin(), "; every rank must see all of it"));
+    throw std::runtime_error(
+        c10::str("the ", split_name(split), " data has ", counts.front(), " samples on rank 0 but ",
+                 *odd, " on rank ", odd - counts.begin(),
+                 "; every rank must see the whole data set, since dshost splits it between them"));
   }
   return info.samples;
 }

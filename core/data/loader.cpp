@@ -27,7 +27,9 @@ StepBatches Loader::load(int64_t epoch, int64_t cursor) {
   data_->instance().on_its_behalf(
       [&] { step = depth_ == 0 ? read(epoch, cursor) : read_ahead(epoch, cursor); });
   if (step.batches.empty()) {
-    throw std::runtime_error("the " + split_name(split_) + " data ended where samples were due");
+    throw std::runtime_error(
+        "the " + split_name(split_) +
+        " data ended earlier than expected; it may have changed during the run");
   }
   if (copy_stream_) await_copies(step);
   return step;

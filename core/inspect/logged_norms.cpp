@@ -36,14 +36,14 @@ void LoggedNorms::compare(int64_t step, int32_t pass, double norm) {
 
 void LoggedNorms::tell_outcome(const Host& host) const {
   if (!first_difference_.empty()) {
-    host.warn("these are not the run's own numbers: " + first_difference_);
+    host.warn("the rerun does not reproduce the original run: " + first_difference_);
   } else if (last_equal_step_) {
     host.info("the rerun has the run's logged gradient norms, bit for bit, up to step " +
               std::to_string(*last_equal_step_));
   } else {
     host.info(
-        "the run logged no step on the way, so nothing confirms these numbers. They are not the "
-        "run's if a resume changed its settings or its schedule's length");
+        "the run logged none of the steps that were rerun, so nothing confirms these numbers. They "
+        "differ from the run's if a resume changed its settings or its schedule's length");
   }
 }
 

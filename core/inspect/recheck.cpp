@@ -77,7 +77,7 @@ void Recheck::report_fault(const std::string& culprits, int attempts) const {
                              ", unless the model never gives the same result twice and needs "
                              "--recheck off");
   }
-  uses_.ranks.warn_once(fault + ". Nothing of the earlier attempt is applied");
+  uses_.ranks.warn_once(fault + ". The earlier attempt is discarded");
   ++uses_.state.faulty_attempts;
 }
 
@@ -113,7 +113,7 @@ void Recheck::accept(StepNumbers& numbers, int32_t pass, const BatchNotes& notes
                                 losses.size() > 1 ? ", for '" + losses[pass] + "'" : "",
                                 numbers.is_skipped_spike ? ", and that update is skipped" : "");
     if (uses_.config.rechecks) {
-      text += c10::str(". It had the same when it was run again, which points to the data",
+      text += c10::str(". The same happened when it was run again, which points to the data",
                        replicas_.has_replicas() ? " or the model" : ", the model or a weight",
                        "; look at ", worst_samples(notes, uses_.ranks));
     }

@@ -26,7 +26,7 @@ std::string fate_of(const StepNumbers& numbers, double loss_scale) {
     return c10::str("it overflows at the loss scale ", loss_scale, ", and makes no update");
   }
   if (numbers.is_skipped_spike) return "it is a spike, and makes no update";
-  if (numbers.sums.weight == 0) return "its samples have no weight, and it makes no update";
+  if (numbers.sums.weight == 0) return "every label in it is ignored, and it makes no update";
   return numbers.verdict() == Verdict::kUpdate ? "it makes an update"
                                                : "it is not finite, and makes no update";
 }

@@ -69,7 +69,7 @@ int evaluate(Session& run) {
     source = find_evaluated_weights(run.ranks, run.records, config.start, in_a_run);
   } else if (!config.start.init_from) {
     run.ranks.warn_once("there is no run in " + run.job.run_dir.string() +
-                        ", so the model has its first weights");
+                        ", so the model is evaluated with its initial weights");
   }
   if (config.loop.batch_limits.at(split).is_zero()) {
     throw UsageError(

@@ -23,7 +23,7 @@ Routine::Routine(Session& run, bool resumes)
     if (!run.device.graphs()) {
       throw UsageError("--replay on is not possible: the accelerator '" +
                        run.device.accelerator().instance().name +
-                       "' cannot capture steps in this run");
+                       "' cannot capture steps as CUDA graphs in this run");
     }
     replay_.emplace(run.ranks, run.device, run.events, run.progress, run.requests);
   }

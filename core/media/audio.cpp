@@ -67,7 +67,7 @@ void check_audio(const Array& samples, int32_t sample_rate) {
   }
   if (sample_rate < 1 || sample_rate > kHighestRate) {
     throw std::invalid_argument("its sample rate is " + std::to_string(sample_rate) +
-                                ", but must be from 1 to 768000 a second");
+                                ", but must be from 1 to 768000 Hz");
   }
 }
 

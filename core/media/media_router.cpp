@@ -36,7 +36,8 @@ bool MediaRouter::admit(int32_t kind, int32_t from) {
   if (in_sanity_check_ || (model_ != nullptr && model_->in_filler)) return false;
   if (!wanted(kind) && !std::exchange(has_warned_, true)) {
     uses_.ranks.host().warn(
-        "a plugin logs media that no plugin keeps; load 'logger' or 'tensorboard' for that");
+        "a plugin logs media, such as images or text, that no plugin keeps; add --plugin logger or "
+        "--plugin tensorboard");
   }
   return wanted(kind);
 }

@@ -69,7 +69,8 @@ BatchResult ModelRunner::run(const Batch& batch, const ModelCall& call) {
   const Autocast autocast(weights_->device().type(), compute_type_);
   weights_->model().call(&dsh_model::step, &step);
   if (call.split == DSH_SPLIT_TRAIN && !result_.last_term.defined()) {
-    throw std::runtime_error("the model's training step set no loss");
+    throw std::runtime_error(
+        "the model's training step set no loss; call step.loss() or step.mean_loss()");
   }
   return std::exchange(result_, {});
 }
@@ -91,8 +92,9 @@ void ModelRunner::set_loss(dsh_tensor* sum, dsh_number weight) {
   if (result_.last_term.defined()) {
     throw std::logic_error("the loss was set twice; add the terms up, or pass some to backward");
   }
-  result_.weight = amount_of(weight, "the loss's weight");
-  if (result_.weight.number() < 0) throw std::invalid_argument("the loss's weight is negative");
+  result_.weight = amount_of(weight, "the loss's weight (the count that divides it)");
+  if (result_.weight.number() < 0)
+    throw std::invalid_argument("the loss's weight (the count that divides it) is negative");
   result_.last_term = add_loss_term(sum);
 }
 
@@ -113,7 +115,8 @@ void ModelRunner::output_tensor(const char* name, dsh_tensor* rows) const {
   if (call_->outputs == nullptr) return;
   const at::Tensor tensor = borrow(rows);
   if (!tensor.defined() || tensor.dim() == 0 || tensor.size(0) != std::ssize(batch_->keys)) {
-    throw std::invalid_argument(c10::str("the output '", name, "' needs one row a sample"));
+    throw std::invalid_argument(
+        c10::str("the output '", name, "' needs one row per sample of the batch"));
   }
   call_->outputs->tensors[name] = tensor;
 }

@@ -38,7 +38,9 @@ void remake(Frame& frame) {
   }
   set_generator_states(frame.device, generators);
   if (frame.remade.size() != frame.dropped) {
-    throw std::runtime_error("--recompute needs each unit to do the same when it runs again");
+    throw std::runtime_error(
+        "--recompute needs each unit (a block of layers) to do the same when it runs again, but "
+        "one saved a different number of tensors for backward");
   }
 }
 

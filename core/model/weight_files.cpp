@@ -172,7 +172,7 @@ void require_same_unsaved(const Ranks& ranks, const ModelWeights& weights,
   const at::Tensor theirs = read_tensor(source, kHashOfUnsaved);
   const std::string& ours = weights.hash_of_unsaved();
   if (!theirs.defined() || ours.empty() || text_of(theirs) == ours) return;
-  const std::string fault = origin + " was trained beside other frozen weights than those in " +
+  const std::string fault = origin + " was trained with other frozen weights than those in " +
                             pretrained_of(weights).value().ask(&dsh_pretrained::path);
   if (!partial) {
     throw UsageError(fault + ". Put the earlier ones back, or begin a new run with --init-from " +
@@ -196,7 +196,8 @@ void load_weights(const Ranks& ranks, const ModelWeights& weights, const store::
                   const std::string& origin, bool partial) {
   require_same_unsaved(ranks, weights, source, origin, partial);
   const char* advice =
-      "Check the --model.* options; --init-from with --init-partial takes what fits.";
+      "Check the --model.* options; --init-from with --init-partial loads only the weights that "
+      "fit.";
   for (const auto& [index, name] :
        match_weights(ranks, weights, source, origin, partial, DSH_ORIGIN_FILES_ONLY, advice)) {
     read_weight(weights, index, source, name);
@@ -211,9 +212,9 @@ void load_pretrained_weights(const Ranks& ranks, Events& events, ModelWeights& w
   const std::string path = pretrained->ask(&dsh_pretrained::path);
   const store::TensorSet source = store::open_weights(path);
   std::vector<std::string> unsaved;
-  for (const auto& [index, name] :
-       match_weights(ranks, weights, source, path, /*partial=*/false, DSH_ORIGIN_MODEL,
-                     "These are the weights of another architecture than its settings describe.")) {
+  for (const auto& [index, name] : match_weights(
+           ranks, weights, source, path, /*partial=*/false, DSH_ORIGIN_MODEL,
+           "These weights belong to another architecture than the model's settings describe.")) {
     const Weight& weight = weights.all()[index];
     if (!is_saved(weights, weight) && weight.pass != DSH_NO_PASS) {
       throw std::logic_error("'" + weight.name() + "' is trained, so checkpoints must hold it");

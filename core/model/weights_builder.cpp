@@ -76,7 +76,9 @@ void WeightsBuilder::finish() {
 
   check_patterns_matched();
   if (unit_count_ == 0 && config_->recomputes) {
-    throw UsageError("--recompute works unit by unit, and this model declares none");
+    throw UsageError(
+        "--recompute repeats one unit (a block of layers) at a time, and this model declares none; "
+        "drop --recompute, or declare units in the model");
   }
   for (int32_t pass = 0; pass < std::ssize(config_->losses); ++pass) {
     if (std::ranges::find(*placed_, pass, &Weight::pass) != placed_->end()) continue;
@@ -113,7 +115,7 @@ bool WeightsBuilder::is_named_by(const char* option, const std::string& patterns
 void WeightsBuilder::check_patterns_matched() const {
   for (const auto& [pattern, matched] : patterns_matched_) {
     if (matched) continue;
-    throw UsageError(pattern + " matches no parameter; their names are such as '" +
+    throw UsageError(pattern + " matches no parameter; this model's parameters have names like '" +
                      placed_->front().name() + "'");
   }
 }
@@ -126,11 +128,13 @@ void WeightsBuilder::decide_training(Weight& weight) {
 
   const bool trained = !weight.is(DSH_WEIGHT_FROZEN) && config_->trains;
   if (trained && weight.tensor.scalar_type() != at::kFloat) {
-    throw std::invalid_argument("the parameter '" + weight.name() +
-                                "' is not fp32; --precision makes the lower-precision copies");
+    throw std::invalid_argument(
+        "the parameter '" + weight.name() +
+        "' is not fp32; keep trained parameters in fp32, and use --precision for mixed precision");
   }
   if (!weight.tensor.is_leaf()) {
-    throw std::invalid_argument("the parameter '" + weight.name() + "' was computed from another");
+    throw std::invalid_argument("the parameter '" + weight.name() +
+                                "' is not a leaf tensor: it was computed from another");
   }
   weight.tensor.set_requires_grad(trained);
   if (trained) weight.pass = optimizer.pass;

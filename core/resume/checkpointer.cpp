@@ -138,7 +138,7 @@ void Checkpointer::restore_optimizers(const store::Checkpoint& checkpoint) const
     if (without_state == 0) continue;
     uses_.ranks.warn_once(c10::str("the checkpoint has no '", optimizer.plugin().name,
                                    "' state for ", without_state,
-                                   " parameters; theirs starts afresh"));
+                                   " parameters, so their optimizer state starts afresh"));
   }
 }
 

@@ -221,9 +221,10 @@ std::string changes_of_rounding(const json& before, const json& now) {
   const bool is_routine = now.at("result").value("data.shuffle", json()).is_null();
   const bool keeps_step = !is_routine && step_ranks(carried) != step_ranks(now) &&
                           !has_global_batch_size(now.at("result"));
-  return changes + (keeps_step && !changes.empty()
-                        ? "\nEach step keeps its samples, which the ranks share."
-                        : "");
+  return changes +
+         (keeps_step && !changes.empty()
+              ? "\nThe global batch size stays the same, and is split over the new number of ranks."
+              : "");
 }
 
 }  // namespace dshost

@@ -33,7 +33,8 @@ class Verifier {
     for (const auto& [step, path] : std::views::reverse(steps)) {
       try {
         store::Checkpoint checkpoint(path);
-        if (checkpoint.info().step != step) throw std::runtime_error("it is misnamed");
+        if (checkpoint.info().step != step)
+          throw std::runtime_error("it is misnamed: it holds another step");
         if (!checkpoint.can_resume()) continue;
         verify_once(checkpoint);
         return checkpoint;
@@ -118,7 +119,7 @@ class OwnRun {
       return std::nullopt;
     damage.merge(first_damage_);
     for (const auto& [step, fault] : std::views::reverse(damage)) {
-      const char* action = step > checkpoint->info().step ? "passing over " : "found a fault in ";
+      const char* action = step > checkpoint->info().step ? "skipping " : "found a fault in ";
       host_.warn(action + store::step_name(step) + ": " + fault);
     }
     return checkpoint;

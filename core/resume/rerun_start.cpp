@@ -19,7 +19,7 @@ std::optional<store::Checkpoint> last_before(int64_t step, const Job& job, const
     } catch (const store::NewerFormatError&) {
       throw;
     } catch (const std::runtime_error& error) {
-      ranks.host().warn(std::string("passing over a checkpoint: ") + error.what());
+      ranks.host().warn(std::string("skipping a checkpoint: ") + error.what());
     }
   }
   return std::nullopt;
@@ -51,8 +51,9 @@ StartPlan plan_rerun(const RerunUses& uses, const json& conditions, DataFiles& f
   // A resume need not repeat it, and config.json then lacks it.
   const json initial = before.at("result").value("init-from", json());
   if (!plan.checkpoint && initial.is_string() && !uses.config.init_from) {
-    throw UsageError("the run began from weights of its own; pass --init-from " +
-                     initial.get<std::string>());
+    throw UsageError(
+        "the run began with --init-from, which the rerun needs too; pass --init-from " +
+        initial.get<std::string>());
   }
 
   const std::string changes =

@@ -180,7 +180,9 @@ void RunRecords::claim_for_evaluation() const {
   // Only an earlier evaluation's files may be moved.
   const fs::path mark = folder / ".evaluation";
   if (!names.empty() && !fs::exists(mark)) {
-    throw UsageError((folder / names.front()).string() + " would be lost; use another --run-dir");
+    throw UsageError(
+        (folder / names.front()).string() +
+        " would be overwritten, and no earlier evaluation wrote it; use another --run-dir");
   }
   store::replace_file(mark, "");
   const json summary = read_summary(folder);

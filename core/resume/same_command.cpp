@@ -40,7 +40,7 @@ void require_same_command(const Job& job, const Ranks& ranks) {
     // Nodes may mount the same files in different places, or have copies of their own.
     const std::string moved = list_changes(first["paths"], other["paths"]);
     if (!moved.empty())
-      ranks.warn_once("paths, which must lead to the same files," + heading + moved);
+      ranks.warn_once("these paths must lead to the same files, and they" + heading + moved);
   }
 }
 

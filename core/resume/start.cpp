@@ -54,7 +54,7 @@ StartPlan Start::look(const json& conditions, bool reopens_finished) {
     refuse_changes(changes_of_result(summary->at("conditions"), conditions), place);
     uses_.ranks.host().info(c10::str(
         place, " has already finished, at step ", summary->at("step").dump(),
-        summary->at("stopped_early") == true ? "; it stopped early, and --resume last goes on"
+        summary->at("stopped_early") == true ? "; it stopped early, and --resume last continues it"
                                              : ""));
     return {.already_finished = true};
   }

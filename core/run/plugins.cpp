@@ -56,7 +56,7 @@ const Instance& Plugins::of_kind(std::string_view kind) const {
 const Instance& Plugins::of_scope(std::string_view scope) const {
   const auto found = std::ranges::find(instances_, scope, &Instance::scope);
   if (found == instances_.end())
-    throw UsageError("no plugin serves --" + std::string(scope) + ".*");
+    throw UsageError("no plugin of this run takes the options --" + std::string(scope) + ".*");
   return *found;
 }
 

@@ -88,7 +88,7 @@ class LengthSampler final : public Sampler {
     const std::string fact =
         "sample " + std::to_string(key) + " has length " + std::to_string(length);
     if (length < 0) throw std::runtime_error(fact + ": a length cannot be negative");
-    throw UsageError(fact + ", over the budget of --data.frames " +
+    throw UsageError(fact + ", which is more than --data.frames " +
                      std::to_string(*settings_.frames) + ": raise it, or shorten the sample");
   }
 

@@ -19,7 +19,8 @@ void require_same_loss(const BatchResult& first, const BatchResult& again) {
   if (first.loss.read() == again.loss.read() || std::isnan(first.loss.read())) return;
   throw UsageError(
       "--invariant is not possible with this model: the same batch, weights and seed gave two "
-      "losses. It keeps state outside its buffers, or has random numbers that are not LibTorch's");
+      "losses. It keeps state outside its buffers, or draws random numbers from a generator other "
+      "than LibTorch's");
 }
 
 }  // namespace

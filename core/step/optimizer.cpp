@@ -63,7 +63,9 @@ Optimizer::Optimizer(const Plugins& plugins, const ModelWeights& weights, size_t
   const double decay = config_->layer_decay;
   const int32_t top = std::ranges::max_element(weights.all(), {}, &Weight::layer)->layer;
   if (decay != 1 && top == 0) {
-    throw UsageError("--optim.layer-decay needs a model that numbers its layers");
+    throw UsageError(
+        "--optim.layer-decay needs a model that numbers its layers, and this one does not; drop "
+        "the option");
   }
   const std::string metric = weights.config().optimizers.size() > 1 ? "lr/" + config_->name : "lr";
   rate_scales_[metric] = 1;
@@ -109,8 +111,8 @@ double Optimizer::rate_at(int64_t done, int64_t total) const {
   double rate = 0;
   schedule_.call(&dsh_schedule::rate, &point, &rate);
   if (!std::isfinite(rate) || rate < 0) {
-    throw std::runtime_error(
-        c10::str("the schedule '", schedule_.instance().name, "' gave the rate ", rate));
+    throw std::runtime_error(c10::str("the schedule '", schedule_.instance().name,
+                                      "' gave the invalid learning rate ", rate));
   }
   return rate;
 }

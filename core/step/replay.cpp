@@ -105,8 +105,9 @@ StepInFlight Replay::check(Kind& kind, const StepBatches& step) {
                           : ReplayCheck{.eager = run_traced_step(), .difference = failure};
   // The eager step is no way out if the capture's false progress has left its mark on the model.
   if (is_first && !other_calls.empty()) {
-    throw std::runtime_error("capturing a step has changed the model: now " + other_calls +
-                             ". It has broken its promise of equal operations; pass --replay off");
+    throw std::runtime_error(
+        "capturing a step has changed the model: now " + other_calls +
+        ". Replay needs it to run the same operations in every step; pass --replay off");
   }
   if (gives_up_for(other_calls.empty() ? check.difference : other_calls))
     return std::move(check.eager);
@@ -150,7 +151,8 @@ StepInFlight Replay::audit(Kind& kind, const StepBatches& step) {
   if (!difference.empty()) {
     throw std::runtime_error(c10::str(
         "the steps after step ", kind.sound_until, " were replayed, and may be wrong: now ",
-        difference, ". A plugin has broken its promise of equal operations. Pass --replay off, ",
+        difference,
+        ". Replay needs every plugin to run the same operations in every step. Pass --replay off, ",
         "and start again or resume from a checkpoint that is no later than that step"));
   }
   kind.sound_until = uses_.progress.state.step;

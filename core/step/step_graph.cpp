@@ -42,7 +42,7 @@ StepGraph::StepGraph(const Uses& uses, const Interface<dsh_graphs>& graphs,
     return uses.ranks.host().guard([&] {
       queued_ = uses.sequence.queue(inputs_).queued;
       if (uses.requests.capture_made_a_request())
-        throw std::runtime_error("it makes a request of the loop");
+        throw std::runtime_error("it asks the training loop to save, validate or stop");
     });
   };
   try {

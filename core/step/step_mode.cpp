@@ -83,7 +83,9 @@ bool checks_late(Wish wish, const Ranks& ranks, const Obstacles& obstacles) {
   if (reason.empty()) {
     ranks.host().debug("steps are checked late");
   } else {
-    ranks.host().info("each step waits to be checked, which " + reason + " needs");
+    ranks.host().info(
+        "each step waits for the device to check its loss (--check-steps now), which " + reason +
+        " needs");
   }
   return reason.empty();
 }
@@ -94,14 +96,14 @@ bool replays(Wish wish, const Ranks& ranks, const Device& device, const Obstacle
   if (wish == Wish::kOff || (wish == Wish::kAuto && !by_default)) return false;
   if (!graphs) {
     throw UsageError("--replay on is not possible: the accelerator '" +
-                     device.accelerator().instance().name + "' cannot capture steps in this run");
+                     device.accelerator().instance().name +
+                     "' cannot capture steps as CUDA graphs in this run");
   }
 
   const std::string reason = ranks.first_reason(obstacles.to_replay());
   if (reason.empty()) return true;
   if (wish == Wish::kOn) {
-    throw UsageError("--replay on is not possible with " + reason +
-                     "; docs/gpu.md says what replay needs");
+    throw UsageError("--replay on is not possible with " + reason + "; pass --replay auto or off");
   }
   ranks.host().info("steps run eagerly, since replay is not possible with " + reason);
   return false;

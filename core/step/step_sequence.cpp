@@ -185,11 +185,12 @@ StepNumbers& StepSequence::read(StepInFlight& step) const {
   const ActivityScope scope =
       uses_.events.during(alone ? Activity::kUpdating : Activity::kWaitingForRanks);
   if (!step.readback->wait(timeout_)) {
-    throw std::runtime_error(
-        c10::str("a step's sum over ranks did not end within --timeout, ", *timeout_, " s"));
+    throw std::runtime_error(c10::str(
+        "a step's all-reduce of gradients did not end within --timeout, ", *timeout_, " s"));
   }
   StepNumbers& numbers = step.readback->numbers();
-  if (numbers.sums.weight < 0) throw std::invalid_argument("the loss's weight is negative");
+  if (numbers.sums.weight < 0)
+    throw std::invalid_argument("the loss's weight (the count that divides it) is negative");
   return numbers;
 }
 

@@ -51,7 +51,7 @@ std::optional<Checkpoint> newest_sound(const fs::path& folder, bool to_resume, c
     } catch (const std::runtime_error& error) {
       // A live run has deleted it, and so has saved a later one.
       if (find_steps(folder) != steps) return newest_sound(folder, to_resume, warn);
-      warn("passing over " + step_name(step) + ": " + error.what());
+      warn("skipping " + step_name(step) + ": " + error.what());
     }
   }
   return std::nullopt;
@@ -141,7 +141,7 @@ std::optional<Checkpoint> CheckpointStore::newest_resumable(const Warn& warn) co
   throw std::runtime_error("no checkpoint in " + directory_.string() + " can resume the run: " +
                            (damaged == 0
                                 ? "they hold only weights. Start from those with --init-from"
-                                : "all that could are damaged. Restore one from a backup") +
+                                : "every full checkpoint is damaged. Restore one from a backup") +
                            ", or start afresh with --resume never");
 }
 

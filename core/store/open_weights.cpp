@@ -56,7 +56,7 @@ TensorSet open_file(const fs::path& path) {
   if (extension == ".json") return open_index(path);
   if (extension == ".bin" || extension == ".pt" || extension == ".pth" || extension == ".ckpt") {
     throw UsageError(path.string() + " is named like a pickle, which dshost does not read: " +
-                     "convert it with safetensors.torch.save_file");
+                     "convert it with dshost-convert, or with safetensors.torch.save_file");
   }
   return TensorSet({path});
 }

@@ -151,7 +151,7 @@ def test_an_optimizer_an_accelerator_and_a_scheduler_serve_a_run(tmp_path, built
     run = Run(directory)
     assert run.summary["conditions"]["rounding"]["kernels"] == "whatever LibTorch has"
     assert "synchronize" in notes(directory, "bare")
-    assert "waits to be checked, which this optimizer needs" in result.stderr
+    assert "(--check-steps now), which this optimizer needs" in result.stderr
 
     total = pytest.approx(sum(w.sum().item() for w in weights(run).values()), abs=1e-4)
     for number, update in enumerate(numbers(notes(directory, "idle"), "update"), 1):

@@ -119,7 +119,7 @@ def test_evaluation_never_writes_over_files_that_are_not_an_evaluations(tmp_path
     assert (Run(copy).summary, Run(copy).rows) == (trained.summary, trained.rows)
 
     (tmp_path / "metrics.jsonl").write_text("mine")
-    assert "would be lost" in evaluate("test", tmp_path, "--resume=never", status=2).stderr
+    assert "would be overwritten" in evaluate("test", tmp_path, "--resume=never", status=2).stderr
     assert (tmp_path / "metrics.jsonl").read_text() == "mine"
 
 
@@ -154,5 +154,5 @@ def test_a_checkpoint_of_a_newer_format_is_refused_and_a_damaged_one_passed_over
     assert "in format 2" in evaluate("validate", tmp_path, status=1).stderr
     manifest.write_text("{")
     run = evaluate("validate", tmp_path)
-    assert "passing over step-00000004" in run.stderr
+    assert "skipping step-00000004" in run.stderr
     assert run.summary["step"] == 2

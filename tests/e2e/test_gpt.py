@@ -253,7 +253,7 @@ def test_a_bad_file_is_named_with_the_cause(tmp_path, options, content, cause):
     ("options", "message"),
     [
         ("fit gpt", "pass --model.data FILE"),
-        ("fit gpt --model.heads=3", "--model.width 128 is no multiple of --model.heads 3"),
+        ("fit gpt --model.heads=3", "--model.width 128 is not a multiple of --model.heads 3"),
         ("fit gpt --model.window=129", "--model.window 129 is more than --model.context 128"),
         ("predict gpt --model.format=tokens --model.prompt=1,2x", "--model.prompt has '2x'"),
         ("predict gpt --model.format=tokens --model.prompt=50257", "outside the vocabulary"),

@@ -167,4 +167,4 @@ def test_a_nan_fails_the_run_naming_its_own_step_and_is_never_saved(tmp_path, ra
 )
 def test_what_needs_each_verdict_at_once_gets_it(tmp_path, options, reason):
     run = fit(tmp_path, *TOY, *options, LATE, "--max-steps=4")
-    assert f"each step waits to be checked, which {reason} needs" in run.stderr
+    assert f"to check its loss (--check-steps now), which {reason} needs" in run.stderr

@@ -133,7 +133,7 @@ def test_odd_names_and_text_stay_text_and_name_no_path(tmp_path):
 
 def test_media_that_nobody_keeps_is_pointed_out_once(tmp_path):
     run = fit(tmp_path, *BASE, "--no-plugin", "logger")
-    assert run.stderr.count("media that no plugin keeps") == 1
+    assert run.stderr.count("or text, that no plugin keeps") == 1
     assert run.summary["metrics"]["wants_images"] == 0
 
 

@@ -257,7 +257,7 @@ def test_a_checkpoint_that_the_mirror_has_lost_part_of_is_never_used(tmp_path, u
         if "step-00000027" not in path.parts:
             path.write_bytes(data)
     resumed = train(directory, mirror)
-    assert "passing over checkpoints/step-00000027" in resumed.stderr
+    assert "skipping checkpoints/step-00000027" in resumed.stderr
     assert fingerprint(resumed) == unbroken
 
 
@@ -275,7 +275,7 @@ def test_kills_and_lost_directories_at_random_moments_change_nothing(tmp_path, s
             run_until(launcher, lambda: logged_step(directory) >= step and mirrored())  # noqa: B023
             time.sleep(choice.uniform(0, 0.02))
             send(launcher, -launcher.pid)
-            assert "passing over" not in finish(launcher, 0, -signal.SIGKILL)
+            assert "skipping" not in finish(launcher, 0, -signal.SIGKILL)
         wait_until(lambda: shutil.rmtree(directory, ignore_errors=True) or not directory.exists())
     resumed = fit(directory, *options, "--ckpt.mirror", mirror)
     assert "restoring" in resumed.stderr

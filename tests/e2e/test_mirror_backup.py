@@ -86,7 +86,7 @@ def test_a_checkpoint_that_is_damaged_everywhere_is_passed_over(stopped, unbroke
     if is_lost:
         shutil.rmtree(directory)
     resumed = train(directory, mirror)
-    assert "passing over checkpoints/step-00000027 in the mirror" in resumed.stderr
+    assert "skipping checkpoints/step-00000027 in the mirror" in resumed.stderr
     assert f"resuming from {directory}/checkpoints/step-00000020" in resumed.stderr
     assert "is up to date" in resumed.stderr
     assert fingerprint(resumed) == unbroken

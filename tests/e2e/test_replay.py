@@ -48,7 +48,7 @@ def test_replayed_and_eager_runs_are_the_same_to_the_bit_across_a_stop(tmp_path,
     for name, timing in (("now", []), ("late", [LATE])):
         run = fit(tmp_path / name, *job, *timing, "--replay=on")
         assert replayed_steps(run) >= 10
-        assert "waits to be checked" not in run.stderr
+        assert "waits for the device to check its loss" not in run.stderr
         assert fingerprint(run) == fingerprint(eager)
 
     fit(tmp_path / "resumed", *job, LATE, "--stop-at-step=8", status=75)
@@ -100,7 +100,7 @@ FAULTS = {
     "later": r"the loss is [\d.]+ in a replayed step, but [\d.]+ when it runs eagerly",
     "read": r"could not be captured: aten::_local_scalar_dense reads a tensor on the host",
     "read-in-backward": r"could not be captured",
-    "request": r"could not be captured: it makes a request of the loop",
+    "request": r"could not be captured: it asks the training loop to save",
     "metric": r"a step calls metrics\(.*train/done 2/1\)",
     "carry": r"a step reads a tensor that an earlier one made",
 }

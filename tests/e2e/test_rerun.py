@@ -116,7 +116,7 @@ def test_a_rerun_that_leaves_the_runs_course_says_so(tmp_path):
     fit(tmp_path, *job, "--max-steps=8")
     fit(tmp_path, *job, "--max-steps=30", "--stop-at-step=25", status=75)
     # Its first steps had the shorter schedule, and their checkpoints are gone.
-    assert "these are not the run's own numbers" in dshost("rerun", tmp_path, 7).stderr
+    assert "the rerun does not reproduce the original run" in dshost("rerun", tmp_path, 7).stderr
     assert "it ends at step 25" in dshost("rerun", tmp_path, 26, status=2).stderr
 
 

@@ -312,7 +312,7 @@ def test_skipped_steps_are_not_taken_for_a_change_of_length(tmp_path):
 
 def test_a_run_that_stopped_early_goes_on_when_resumed_by_name(tmp_path):
     fit(tmp_path, *JOB, "--plugin=probe", "--probe.action=finish", "--probe.step=7")
-    assert "--resume last goes on" in fit(tmp_path, *JOB).stderr
+    assert "--resume last continues it" in fit(tmp_path, *JOB).stderr
     assert fit(tmp_path, *JOB, "--resume=last").summary["step"] == 80
 
 

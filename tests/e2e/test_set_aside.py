@@ -59,7 +59,7 @@ def test_events_that_outlived_their_run_are_not_cleared(tmp_path, original):
     before = records(tmp_path)
     test = ["test", "--run-dir", tmp_path, "--plugin", "tensorboard", "toy"]
     test += ["--init-from", original / "model.safetensors"]
-    assert "tensorboard would be lost" in dshost(*test, status=2).stderr
+    assert "tensorboard would be overwritten" in dshost(*test, status=2).stderr
     fit(tmp_path, *JOB)
     assert records(tmp_path / "set-aside" / "run-1") == before
 

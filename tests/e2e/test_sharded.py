@@ -193,12 +193,15 @@ def test_several_optimizers_and_backward_calls_match_single(tmp_path, examples, 
 def test_a_model_without_units_gets_stage_2_and_is_refused_more(tmp_path, examples):
     assert "stage 2" in fit(tmp_path / "default", *examples["gan"], "--plugin=sharded").stderr
     for option in ("--plugin=zero3", "--recompute"):
-        assert "unit by unit" in fit(tmp_path / option, *examples["gan"], option, status=2).stderr
+        assert (
+            "one unit (a block of layers) at a time"
+            in fit(tmp_path / option, *examples["gan"], option, status=2).stderr
+        )
 
 
 def test_ranks_that_do_not_divide_into_copies_are_refused(tmp_path):
     run = fit(tmp_path, "toy", *sharded("zero1", 3), "--sharded.ranks=2", status=2)
-    assert "3 ranks cannot form copies of the model on 2 each" in run.stderr
+    assert "groups of 2 ranks, since that does not divide the job's 3" in run.stderr
 
 
 @pytest.mark.parametrize(

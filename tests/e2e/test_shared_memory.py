@@ -118,7 +118,9 @@ def test_every_16_bit_value_is_added_and_rounded_as_by_pytorch(tmp_path):
 
 def test_ranks_that_disagree_on_a_size_are_told_so(tmp_path):
     stderr = perform(tmp_path, "auto", [("all", "sum", [torch.ones(3), torch.ones(4)])], status=1)
-    assert "rank 0 started a sum of 3 float32 values, and rank 1 a sum of 4" in stderr
+    assert (
+        "rank 0 started an all-reduce of 3 float32 values, and rank 1 an all-reduce of 4" in stderr
+    )
 
 
 def test_a_tensor_that_does_not_divide_among_the_ranks_is_refused(tmp_path):

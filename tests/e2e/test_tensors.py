@@ -115,7 +115,7 @@ BAD_ARRAYS = {
     "scalar": ("x", np.float32(1), "no samples"),
     "no rows": ("x", X[:0], "no samples"),
     "fewer rows": ("x", X[1:], "first dimension"),
-    "real lengths": ("lengths", np.ones(SAMPLES), "one integer a sample"),
+    "real lengths": ("lengths", np.ones(SAMPLES), "one integer per sample"),
     "negative lengths": ("lengths", np.arange(SAMPLES)[::-1] - 1, "sample 39 the length -1"),
 }
 

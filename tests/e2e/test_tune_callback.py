@@ -103,7 +103,7 @@ def test_a_trial_saves_and_exits_between_validations_once_its_driver_is_gone(tmp
     with driven(tmp_path, "--max-steps", 10**9, "--val-every", 10**9) as trial:
         wait_until((tmp_path / "metrics.jsonl").exists, 300)
         trial.hang_up()
-        assert "driver is gone" in trial.finish(75)
+        assert "search that started this trial is gone" in trial.finish(75)
     assert Run(tmp_path).checkpoints[-1] == Run(tmp_path).summary["step"]
 
 

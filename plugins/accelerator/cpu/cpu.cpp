@@ -71,15 +71,18 @@ class Cpu : public dshost::Accelerator {
 
 DSHOST_PLUGIN(Cpu, {
   "name": "cpu", "kind": "accelerator", "device": "cpu",
-  "help": "The processor, with shared memory or Gloo between ranks",
+  "help": "The CPU, with shared memory or Gloo between ranks",
   "options": [
     {"name": "kernels", "type": "choice", "choices": ["auto", "avx2", "avx512", "libtorch"],
-     "default": "auto", "help": "This plugin's kernels for an instruction set, or none of them"},
+     "default": "auto",
+     "help": "The instruction set for dshost's CPU kernels; libtorch uses LibTorch's instead"},
     {"name": "matmul", "type": "choice", "choices": ["auto", "dshost", "onednn", "libtorch"],
-     "default": "auto", "help": "Whose matrix products; auto goes by the processor"},
+     "default": "auto",
+     "help": "The library for matrix multiplication; auto chooses by the processor"},
     {"name": "collectives", "type": "choice", "choices": ["auto", "shared-memory", "gloo"],
-     "default": "auto", "help": "How ranks talk; auto is shared memory within a node, else Gloo"},
+     "default": "auto",
+     "help": "How ranks exchange tensors; auto is shared memory within a node, else Gloo"},
     {"name": "keep-memory", "type": "bool", "default": true,
-     "help": "Keep freed memory for the next step"}
+     "help": "Keep freed memory for the next step, which is faster than returning it"}
   ]
 });

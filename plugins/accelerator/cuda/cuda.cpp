@@ -166,18 +166,18 @@ DSHOST_PLUGIN(Cuda, {
   "help": "NVIDIA GPUs, with NCCL between ranks",
   "options": [
     {"name": "share", "type": "bool", "default": false,
-     "help": "Let several ranks share a GPU, and talk through Gloo"},
+     "help": "Allow more ranks than GPUs; the ranks then communicate through Gloo, not NCCL"},
     {"name": "index", "type": "int", "min": 0, "max": 127, "per-node": true, "transient": true,
-     "help": "The GPU of a process that is one rank; by default its number on the node"},
+     "help": "The GPU that this process uses, if it is one rank; by default its local rank"},
     {"name": "memory-fraction", "type": "float", "min": 1e-6, "max": 1,
-     "help": "The most of its GPU's memory that a rank may take"},
+     "help": "The fraction of its GPU's memory that a rank may use; by default all"},
     {"name": "deterministic", "type": "bool", "default": true,
-     "help": "Choose kernels that round alike every time, which an exact resume needs"},
+     "help": "Use deterministic kernels, which a bit-identical resume needs"},
     {"name": "kernels", "type": "choice", "choices": ["fused", "libtorch"], "default": "libtorch",
      "help": "Use dshost's fused kernels, or only LibTorch's"},
     {"name": "graphs", "type": "bool", "default": false,
      "help": "Let --replay auto capture steps as CUDA graphs"},
     {"name": "tf32", "type": "bool", "default": false, "alters-result": true,
-     "help": "Let fp32 products and convolutions round their inputs to TF32"}
+     "help": "Let fp32 matrix multiplications and convolutions use TF32"}
   ]
 });

@@ -79,7 +79,9 @@ class Ckpt : public Plugin {
     State(host(), event, DSH_STATE_INCIDENTAL).get("recovery", rules_.recovery);
     ranked_by_ = state.get_bytes("goal").value_or("");
     if (rules_.best.steps.size() != rules_.best.costs.size()) {
-      throw std::runtime_error("the checkpoint's ranking is damaged; resume from another");
+      throw std::runtime_error(
+          "this checkpoint's record of the best checkpoints is damaged; resume from another one "
+          "with --resume PATH");
     }
   }
 
@@ -281,35 +283,35 @@ DSHOST_PLUGIN(dshost::ckpt::Ckpt, {
   "monitors": true,
   "options": [
     {"name": "every", "type": "int", "default": 0, "min": 0,
-     "help": "Also save every this many steps; 0 is off"},
+     "help": "Also save a checkpoint every N steps; 0 is off"},
     {"name": "every-epochs", "type": "int", "default": 1, "min": 0,
-     "help": "Save every this many epochs; 0 is off"},
+     "help": "Save a checkpoint every N epochs; 0 is off"},
     {"name": "every-minutes", "type": "float", "default": 0, "min": 0,
-     "help": "Also save this long after the last save; 0 is off"},
+     "help": "Also save a checkpoint this many minutes after the last one; 0 is off"},
     {"name": "recovery", "type": "duration", "default": 600, "min": 0,
-     "help": "After this long without a save, make one that lasts until the next; 0 is off"},
+     "help": "Seconds without a save after which a temporary checkpoint is made; 0 is off"},
     {"name": "keep", "type": "int", "default": 3, "min": 0,
-     "help": "How many of the newest to keep; 0 keeps all"},
+     "help": "How many of the newest checkpoints to keep; 0 keeps all"},
     {"name": "top-k", "type": "int", "default": 1, "min": 0,
-     "help": "How many of the best to save and keep"},
+     "help": "How many of the best checkpoints, by the monitored metric, to keep; 0 is off"},
     {"name": "monitor", "type": "string",
-     "help": "The metric that ranks them, in place of the run's --monitor"},
+     "help": "The metric that decides which checkpoints are best; by default --monitor"},
     {"name": "mode", "type": "choice", "choices": ["min", "max"],
-     "help": "Whether lower or higher is better; by default what the metric declares"},
+     "help": "Whether a lower or a higher metric is better; known for common metrics"},
     {"name": "best-only", "type": "bool", "default": false,
-     "help": "Save and keep only the best and the permanent ones"},
+     "help": "Save and keep only the best checkpoints, and those of --ckpt.permanent-every"},
     {"name": "weights-only", "type": "bool", "default": false,
-     "help": "Save weights alone, which cannot resume; a stop still saves everything"},
+     "help": "Save only the weights, which cannot resume a run; a stop still saves everything"},
     {"name": "permanent-start", "type": "int", "default": 0, "min": 0,
      "help": "The step from which --ckpt.permanent-every counts"},
     {"name": "permanent-every", "type": "int", "default": 0, "min": 0,
-     "help": "Save every this many steps and never delete those; 0 is off"},
+     "help": "Every N steps, save a checkpoint that is never deleted; 0 is off"},
     {"name": "mirror", "type": "address",
-     "help": "Copy checkpoints to this folder or rclone remote, and resume from there if need be",
+     "help": "Back the run up to this folder or rclone remote, and resume from it if needed",
      "credentials": "Name a remote from `rclone config`, or set RCLONE_BACKEND_PARAMETER variables"},
     {"name": "mirror-wait", "type": "duration", "min": 0, "max": 1e7,
-     "help": "Wait this long for the last copies; by default 1m after a stop, 30m after the end"},
+     "help": "How long the exit waits for the mirror; by default 1m after a stop, 30m at the end"},
     {"name": "mirror-run", "type": "string", "transient": true,
-     "help": "The folder in the mirror to restore, where dshost cannot tell"}
+     "help": "Which run's folder in the mirror to restore; needed only if dshost asks for it"}
   ]
 });

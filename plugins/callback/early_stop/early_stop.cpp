@@ -62,18 +62,18 @@ class EarlyStop : public dshost::MetricFollower<> {
 
 DSHOST_PLUGIN(EarlyStop, {
   "name": "early-stop", "kind": "callback",
-  "help": "Finishes the run when a metric stops improving",
+  "help": "Ends the run early when a metric stops improving",
   "monitors": true, "steers": true,
   "options": [
     {"name": "monitor", "type": "string", "default": "val/loss",
      "help": "The metric to watch, in place of the run's --monitor"},
     {"name": "mode", "type": "choice", "choices": ["min", "max"],
-     "help": "Whether lower or higher is better; by default what the metric declares"},
+     "help": "Whether a lower or a higher metric is better; known for common metrics"},
     {"name": "patience", "type": "int", "default": 3, "min": 0,
      "help": "Finish after this many validations in a row without improvement"},
     {"name": "min-delta", "type": "float", "default": 0, "min": 0,
-     "help": "An improvement must be greater than this"},
+     "help": "The metric must improve by more than this for it to count"},
     {"name": "min-steps", "type": "int", "default": 0, "min": 0,
-     "help": "Never finish before this step"}
+     "help": "Never stop early before this step"}
   ]
 });

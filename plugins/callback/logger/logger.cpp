@@ -66,7 +66,7 @@ class Logger : public MediaSink {
     } catch (const std::system_error& error) {
       if (media_lost_++ > 0) return;
       host().warn(cannot_write(media_.path(), error) +
-                  "; the run goes on, and loses media until that is mended");
+                  "; the run goes on, and loses media until that is fixed");
     }
   }
 
@@ -109,14 +109,14 @@ class Logger : public MediaSink {
     } catch (const std::system_error& error) {
       if (std::exchange(csv_has_failed_, true)) return;
       host().warn(cannot_write(csv_.path(), error) +
-                  "; it will catch up with metrics.jsonl once that is mended");
+                  "; it will catch up with metrics.jsonl once that is fixed");
     }
   }
 
   void finish() {
     if (history_ && !csv_.is_current()) update_csv(&Csv::rewrite);
     if (media_lost_ == 0) return;
-    host().warn(std::to_string(media_lost_) + " items could not be written to " +
+    host().warn(std::to_string(media_lost_) + " media items could not be written to " +
                 media_.path().string());
   }
 

@@ -25,8 +25,8 @@ void read_address(const std::string& address, Access& access) {
       address.find_first_of("?#") != std::string::npos ||
       part_of(url.get(), CURLUPART_PATH).value_or("").find('@') != std::string::npos) {
     throw UsageError(
-        "the server's address must be as in http://HOST:PORT or https://HOST/PATH; to use a folder "
-        "or a database, start `mlflow server` on it");
+        "the MLflow server's address must look like http://HOST:PORT or https://HOST/PATH; to use "
+        "a folder or a database, start `mlflow server` on it");
   }
   if (const auto user = part_of(url.get(), CURLUPART_USER, CURLU_URLDECODE)) {
     access.user = user;
@@ -63,7 +63,7 @@ void read_tls_settings(Access& access) {
 Access find_access(const Text& address) {
   const Text chosen = address ? address : environment("MLFLOW_TRACKING_URI");
   if (!chosen) {
-    throw UsageError("there is no server: pass --mlflow.uri, or set MLFLOW_TRACKING_URI");
+    throw UsageError("no MLflow server was given: pass --mlflow.uri, or set MLFLOW_TRACKING_URI");
   }
   Access access{.user = environment("MLFLOW_TRACKING_USERNAME"),
                 .password = environment("MLFLOW_TRACKING_PASSWORD"),

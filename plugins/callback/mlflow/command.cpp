@@ -45,7 +45,8 @@ Journal find_journal(const fs::path& directory) {
 void lock(const fs::path& directory) {
   const int file = ::open((directory / kLockFile).c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
   if (file >= 0 && ::flock(file, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    throw UsageError("the run in " + directory.string() + " is going on, and sends for itself");
+    throw UsageError("the run in " + directory.string() +
+                     " is still running, and sends to MLflow itself");
   }
 }
 
@@ -73,7 +74,8 @@ void send(const fs::path& directory) {
   const Status status = status_of(journal);
   while (!sender.send_some(status)) {
   }
-  if (journal.delivery().has_gaps) throw std::runtime_error("MLflow lacks what it has refused");
+  if (journal.delivery().has_gaps)
+    throw std::runtime_error("MLflow refused part of the run, as the warnings above say");
   say("MLflow has the whole run");
 }
 

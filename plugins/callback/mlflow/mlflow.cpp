@@ -255,12 +255,14 @@ DSHOST_PLUGIN(dshost::mlflow::Mlflow, {
   "name": "mlflow", "kind": "callback", "help": "Logs settings, metrics and media to an MLflow server",
   "files": [{"path": "mlflow", "kind": "outbox"}],
   "options": [
-    {"name": "uri", "type": "address", "help": "The server; by default MLFLOW_TRACKING_URI",
+    {"name": "uri", "type": "address",
+     "help": "The tracking server's URL; by default MLFLOW_TRACKING_URI",
      "credentials": "Set MLFLOW_TRACKING_TOKEN, or MLFLOW_TRACKING_USERNAME and _PASSWORD"},
     {"name": "experiment", "type": "string",
-     "help": "Made if need be; by default MLFLOW_EXPERIMENT_NAME or _ID, or the model's name"},
-    {"name": "run-name", "type": "string", "help": "By default the run directory's name"},
+     "help": "The experiment; by default MLFLOW_EXPERIMENT_NAME or _ID, or the model's name"},
+    {"name": "run-name", "type": "string",
+     "help": "The run's name in MLflow; by default the run directory's name"},
     {"name": "wait", "type": "duration", "default": 30, "min": 0, "max": 1e7,
-     "help": "How long the end of a run waits for what has not been sent"}
+     "help": "Seconds that the exit waits for data that has not been sent yet"}
   ]
 });

@@ -126,8 +126,8 @@ DSHOST_PLUGIN(dshost::profile::Profile, {
     {"name": "trace-start", "type": "int", "min": 0,
      "help": "Begin the trace once this many steps are done; by default at once"},
     {"name": "trace-steps", "type": "int", "default": 1000, "min": 0,
-     "help": "Steps in the trace; 0 writes none"},
+     "help": "How many steps the trace covers; 0 writes no trace"},
     {"name": "max-events", "type": "int", "default": 100000, "min": 1, "max": 10000000,
-     "help": "The most events in one rank's trace"}
+     "help": "The most events that one rank's trace may hold; later ones are left out"}
   ]
 });

@@ -281,10 +281,10 @@ DSHOST_PLUGIN(dshost::progress::Progress, {
   "help": "A progress bar on a terminal, and timestamped lines in a log",
   "options": [
     {"name": "metrics", "type": "string",
-     "help": "Comma-separated names or patterns to show while training; by default train/*loss,lr"},
+     "help": "The metrics to show, as comma-separated patterns; by default train/*loss,lr"},
     {"name": "every", "type": "duration", "default": 10, "min": 0,
-     "help": "The least time between lines when stderr is no terminal"},
+     "help": "Seconds between progress lines when stderr is not a terminal"},
     {"name": "peak-tflops", "type": "float", "min": 1e-9,
-     "help": "One rank's peak TFLOP/s, to show MFU; known for common GPUs in 16 bits"}
+     "help": "One device's peak TFLOP/s, to show MFU; known for common GPUs in bf16 and fp16"}
   ]
 });

@@ -130,7 +130,7 @@ std::optional<std::chrono::seconds> parse_time(std::string_view text) {
   if (text == "UNLIMITED" || text == "NOT_SET") return std::nullopt;
   const size_t dash = text.find('-');
   const auto fields = split(dash == kNowhere ? text : text.substr(dash + 1), ':');
-  if (fields.size() != 3 && (fields.size() != 2 || dash != kNowhere)) refuse(text, "is no time");
+  if (fields.size() != 3 && (fields.size() != 2 || dash != kNowhere)) refuse(text, "is not a time");
   std::chrono::seconds time{0};
   for (const std::string_view field : fields) {
     time = time * 60 + std::chrono::seconds(parse_number(field));

@@ -158,7 +158,8 @@ class Slurm : public dshost::Plugin {
       return std::nullopt;
     } catch (const std::exception& error) {
       adopt_limit_from_variables();
-      host().warn("will ask about job " + job_->id + " again: " + error.what());
+      host().warn("cannot ask SLURM about job " + job_->id +
+                  ", and will try again: " + error.what());
       return 1s;
     }
   }
@@ -212,7 +213,7 @@ class Slurm : public dshost::Plugin {
     const Seconds usual = std::min(Seconds(120), Seconds(*status.time_limit) / 4);
     const Seconds given(host().option<std::optional<double>>("margin").value_or(usual.count()));
     if (given < *status.time_limit) return given;
-    host().warn("--slurm.margin leaves nothing of the time limit of " +
+    host().warn("--slurm.margin is not shorter than the job's time limit of " +
                 to_text(*status.time_limit) + "; using " + to_text(usual));
     return usual;
   }
@@ -313,16 +314,17 @@ DSHOST_PLUGIN(Slurm, {
   "help": "Takes the ranks from SLURM; saves and requeues on a signal or before the time limit",
   "options": [
     {"name": "requeue", "type": "bool", "default": true,
-     "help": "Requeue a batch job after the signal, the margin or preemption has stopped it"},
+     "help": "Requeue a batch job that stops for its time limit, --slurm.signal or preemption"},
     {"name": "signal", "type": "choice", "choices": ["USR1", "USR2", "INT", "none"],
-     "default": "USR1", "help": "The signal that asks for a requeue"},
+     "default": "USR1",
+     "help": "The signal that makes the job save and requeue, as in sbatch's --signal"},
     {"name": "margin", "type": "duration", "min": 0,
-     "help": "Stop this long before the time limit; by default 2m, or a quarter of a short limit"},
+     "help": "Stop this long before the time limit; by default 2m, at most a quarter of the limit"},
     {"name": "idle-requeues", "type": "int", "default": 2, "min": 0,
-     "help": "Requeue at most this many times in a row without a step made"},
+     "help": "Give up after this many requeues in a row in which no step was completed"},
     {"name": "host", "type": "string",
      "help": "The address of the first node, if its SLURM name does not resolve"},
     {"name": "port", "type": "int", "min": 1, "max": 65535,
-     "help": "Where the ranks meet; by default derived from the job and step"}
+     "help": "The TCP port on which the ranks connect; by default derived from the job's id"}
   ]
 });

@@ -67,7 +67,8 @@ class TensorBoard : public MediaSink {
         folder.clear();
       }
     } catch (const std::exception& error) {
-      host().warn("earlier events may show beside this run's: " + std::string(error.what()));
+      host().warn("TensorBoard may show an earlier run's events beside this run's: " +
+                  std::string(error.what()));
     }
     if (!is_part_of_a_run_) {
       // In a file of their own, since TensorBoard keeps the first settings that it reads.
@@ -120,13 +121,14 @@ class TensorBoard : public MediaSink {
     if (const std::error_code other = events_->flush()) error = other;
     if (!error || std::exchange(has_warned_, true)) return;
     host().warn("cannot write to " + events_->path().parent_path().string() + ": " +
-                error.message() + "; the run goes on, and events wait until that is mended");
+                error.message() + "; the run goes on, and events wait until that is fixed");
   }
 
   void report_losses() {
     flush();
     if (events_->bytes_held() > 0) {
-      host().warn(std::to_string(events_->bytes_held()) + " bytes of events were never written");
+      host().warn(std::to_string(events_->bytes_held()) +
+                  " bytes of TensorBoard events were never written");
     }
     if (media_lost_ > 0) host().warn(std::to_string(media_lost_) + " items of media were dropped");
   }

@@ -37,7 +37,7 @@ class Tune : public Plugin {
     const std::chrono::duration<double> linger(host().option<double>("linger"));
     watcher_ = watch(driver_.emplace(socket), linger, [this] {
       request(DSH_REQUEST_SUSPEND, DSH_FROM_THIS_RANK);
-      host().warn("the search's driver is gone, so this trial stops");
+      host().warn("the search that started this trial is gone, so the trial stops");
     });
   }
 
@@ -116,13 +116,13 @@ class Tune : public Plugin {
 
 DSHOST_PLUGIN(dshost::tune::Tune, {
   "name": "tune", "kind": "callback",
-  "help": "Reports each validation to a search's driver, such as dshost-tune, and obeys it",
+  "help": "Reports validations to a search, such as dshost-tune, which may stop the run",
   "options": [
     {"name": "socket", "type": "int", "min": 0, "max": 1048576, "transient": true,
-     "help": "An inherited socket to the driver; without one the plugin does nothing"},
+     "help": "The descriptor of a socket to the search, which dshost-tune sets; unset is off"},
     {"name": "save", "type": "bool", "default": true,
-     "help": "Save a checkpoint at each validation, and report it once it is committed"},
+     "help": "Save a checkpoint at each validation, and report it once it is written"},
     {"name": "linger", "type": "duration", "default": 300, "min": 0, "max": 1e7,
-     "help": "Once the driver is gone, how long the run may take to save before it is killed"}
+     "help": "Seconds that a trial may take to save after its search has died, before it is killed"}
   ]
 });

@@ -121,7 +121,7 @@ std::vector<int32_t> read_lengths(const std::string& name, const Column& column)
       {"U32", convert_lengths<uint32_t>}, {"U64", convert_lengths<uint64_t>}};
   const auto found = kConverters.find(column.dtype);
   if (found == kConverters.end() || column.shape.size() != 1) {
-    throw std::runtime_error(describe(name, column) + " must hold one integer a sample");
+    throw std::runtime_error(describe(name, column) + " must hold one integer per sample");
   }
   return found->second(name, column);
 }

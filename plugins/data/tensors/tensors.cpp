@@ -79,8 +79,8 @@ DSHOST_PLUGIN(dshost::tensors::Tensors, {
   "name": "tensors", "kind": "data", "help": "Samples from safetensors or .npy files, memory-mapped",
   "options": [
     {"name": "dir", "type": "path",
-     "help": "Holds SPLIT.safetensors or SPLIT/NAME.npy; by default the model's --model.data"},
+     "help": "The folder with train.safetensors or train/NAME.npy, etc.; by default --model.data"},
     {"name": "trim", "type": "string",
-     "help": "Comma-separated tensors whose second dimension is cut to the batch's longest sample"}
+     "help": "Padded tensors, comma-separated, to cut to the longest sample of each batch"}
   ]
 });

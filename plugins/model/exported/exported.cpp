@@ -203,8 +203,8 @@ DSHOST_PLUGIN(exported::Exported, {
   "name": "exported", "kind": "model", "opens": ".pt2", "data": "tensors",
   "help": "Runs a model from dshost-export; give its .pt2 file as MODEL",
   "options": [
-    {"name": "data", "type": "path", "help": "The folder that dshost-export --data wrote"},
+    {"name": "data", "type": "path", "help": "The data folder that dshost-export --data wrote"},
     {"name": "id", "type": "string", "transient": true, "alters-result": false,
-     "help": "The hash that the file must have; by default the one that it had at the start"}
+     "help": "The hash that the .pt2 file must have; by default the one that it had at the start"}
   ]
 });

@@ -120,11 +120,11 @@ DSHOST_PLUGIN(FashionMnist, {
   "help": "Classifies Fashion-MNIST; validation, test and predict use the 10,000 test images",
   "options": [
     {"name": "arch", "type": "choice", "choices": ["mlp", "cnn"], "default": "mlp",
-     "help": "784-256-128-10, or two convolutions and two dense layers"},
+     "help": "mlp is 784-256-128-10; cnn is two convolutions and two linear layers"},
     {"name": "dropout", "type": "float", "min": 0, "max": 0.99,
-     "help": "By default 0 for the mlp and 0.3 for the cnn"},
+     "help": "The dropout probability; by default 0 for the mlp and 0.3 for the cnn"},
     {"name": "data", "type": "path", "default": "/usr/share/datasets/fashion-mnist",
-     "help": "The folder of the four IDX files, gzipped or not"}
+     "help": "The folder with the data set's four IDX files, gzipped or not"}
   ],
   "defaults": {"batch-size": 64, "max-epochs": 8, "optim.lr": 0.002, "sched.name": "cosine"}
 });

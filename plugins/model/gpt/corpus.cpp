@@ -100,7 +100,7 @@ void Corpus::choose_token_bytes(std::optional<int64_t> stated_bits) {
   }
   if (apparent_bits > stated_bits.value_or(16)) {
     doubt_ = "appears to hold " + std::to_string(apparent_bits) + "-bit tokens, and is read as " +
-             std::to_string(bits) + "-bit ones; --model.token-bits states their width";
+             std::to_string(bits) + "-bit ones; if that is wrong, pass --model.token-bits";
   }
 }
 

@@ -72,7 +72,8 @@ std::vector<int64_t> windows_of(const json& settings, std::string_view family, i
   std::vector<int64_t> windows(layers, window);
   if (family != "llama" && has(settings, "layer_types")) {
     const auto kinds = get<std::vector<std::string>>(settings, "layer_types");
-    if (std::ssize(kinds) != layers) throw std::invalid_argument("'layer_types' needs one a layer");
+    if (std::ssize(kinds) != layers)
+      throw std::invalid_argument("'layer_types' must have one entry per layer");
     for (int64_t i = 0; i < layers; ++i) {
       if (kinds[i] == "full_attention") {
         windows[i] = 0;

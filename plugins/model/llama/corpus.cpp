@@ -26,13 +26,14 @@ Ragged::Ragged(const fs::path& values, const fs::path& ends, size_t value_size)
 Corpus::Corpus(fs::path folder) : folder_(std::move(folder)) {
   const fs::path file = folder_ / "dataset.json";
   if (!fs::exists(file)) {
-    throw UsageError("--model.data: " + folder_.string() + " is no folder of tokens; " +
+    throw UsageError("--model.data: " + folder_.string() + " is not a folder of tokens; " +
                      "`dshost-tokenize FILE --tokenizer DIR -o DATA` makes one");
   }
   const json description = read_object(file);
   try {
     if (get<int64_t>(description, "format") != 1) {
-      throw std::invalid_argument("its format is that of a later dshost");
+      throw std::invalid_argument(
+          "a newer dshost wrote it; run this release's dshost-tokenize again");
     }
     has_chats_ = get<std::string>(description, "kind") == "chat";
     vocabulary_ = get<int64_t>(description, "vocabulary");

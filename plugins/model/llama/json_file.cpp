@@ -9,7 +9,7 @@ json read_object(const std::filesystem::path& path) {
   constexpr int kDeepest = 64;
   try {
     json object = dshost::safetensors::parse_json(dshost::MappedFile(path).text(), kDeepest);
-    if (!object.is_object()) throw dshost::safetensors::FormatError("it is no JSON object");
+    if (!object.is_object()) throw dshost::safetensors::FormatError("it is not a JSON object");
     return object;
   } catch (const dshost::safetensors::FormatError& error) {
     throw dshost::UsageError("cannot read " + path.string() + ": " + error.what());

@@ -59,7 +59,9 @@ class Llama : public dshost::Model {
                        .vocabulary = config().vocabulary};
     Rows rows(host(), corpus_, split, options);
     if (rows.size() == 0 && export_) {
-      warn_once("nothing is held out, so the metrics are those of training documents");
+      warn_once(
+          "no documents are held out for validation, so these metrics come from training "
+          "documents");
       options.val_fraction = 1;
       rows = Rows(host(), corpus_, split, options);
     }
@@ -126,18 +128,22 @@ class Llama : public dshost::Model {
     if (is_pretrained()) {
       folder_.refuse_another_tokenizer(corpus_.tokenizer());
     } else if (lora_) {
-      throw UsageError("LoRA adapts trained weights, and this model would start from scratch");
+      throw UsageError(
+          "LoRA adapts trained weights, and this model would start from scratch; give --model.from "
+          "a folder with weights and drop --model.scratch, or drop --model.lora-rank");
     } else if (trains() && !host().option<bool>("scratch")) {
       warn_once(folder_.path().string() +
-                " has no weights, so the model starts from scratch. --model.scratch chooses a "
-                "learning rate for that");
+                " has no weights, so the model starts from scratch. Pass --model.scratch to get a "
+                "learning rate that suits that");
     }
     if (context() > config().positions) {
       warn_once(c10::str("--model.context is above the model's max_position_embeddings, ",
                          config().positions));
     }
     if (export_ && trains()) {
-      throw UsageError("training writes RUN/hf; pass --model.export to `dshost validate`");
+      throw UsageError(
+          "--model.export is not for training, which writes the model to hf/ in the run directory; "
+          "pass --model.export to `dshost validate`");
     }
     if (const auto folder = result_folder(); folder && run().rank == 0) check_room(*folder);
   }
@@ -280,38 +286,42 @@ DSHOST_PLUGIN(Llama, {
   "help": "Llama 2 and 3, Mistral, Qwen2, Qwen3 or SmolLM2, from a Hugging Face folder",
   "options": [
     {"name": "from", "type": "path", "required": true,
-     "help": "The folder with config.json and the weights"},
-    {"name": "data", "type": "path", "required": true, "help": "A folder from dshost-tokenize"},
+     "help": "The Hugging Face model folder, with config.json and the weights"},
+    {"name": "data", "type": "path", "required": true,
+     "help": "The folder of tokens that dshost-tokenize wrote"},
     {"name": "scratch", "type": "bool", "default": false,
-     "help": "Start from random weights, whatever the folder holds"},
+     "help": "Start from random weights, and ignore those in --model.from"},
     {"name": "context", "type": "int", "min": 1, "max": 16777216,
-     "help": "The tokens in a row; by default 2048, or the model's limit if that is lower"},
-    {"name": "pack", "type": "bool", "default": true, "help": "Put several documents in a row"},
+     "help": "The sequence length in tokens; by default 2048, or the model's limit if lower"},
+    {"name": "pack", "type": "bool", "default": true,
+     "help": "Pack several documents into each sequence, to avoid padding"},
     {"name": "val-fraction", "type": "float", "default": 0.05, "min": 0, "max": 1,
-     "help": "Without a val split, the share of the documents that validate, up to 1000"},
+     "help": "The fraction of documents held out, at most 1000, if the data has no val split"},
     {"name": "lora-rank", "type": "int", "min": 1, "max": 4096,
-     "help": "Freeze the model, and train adapters of this rank"},
+     "help": "Freeze the model and train LoRA adapters of this rank; unset trains all parameters"},
     {"name": "lora-alpha", "type": "float", "min": 1e-6,
-     "help": "Adapters count alpha / rank times; by default it is twice the rank"},
+     "help": "LoRA's alpha: adapters are scaled by alpha / rank; by default twice the rank"},
     {"name": "lora-dropout", "type": "float", "min": 0, "max": 0.99,
-     "help": "Of the adapters' inputs; none by default"},
+     "help": "The dropout probability of the LoRA adapters' inputs; by default 0"},
     {"name": "lora-targets", "type": "string",
-     "help": "The layers to adapt, such as q_proj,v_proj; by default all seven kinds"},
+     "help": "The projections that LoRA adapts, such as q_proj,v_proj; by default all seven"},
     {"name": "attention", "type": "choice", "choices": ["auto", "documents", "masked", "flash"],
      "default": "auto", "alters-result": false,
-     "help": "How documents are kept apart; the results differ only by rounding"},
+     "help": "How attention keeps packed documents apart; the results differ only by rounding"},
     {"name": "save-as", "type": "choice", "choices": ["fp32", "bf16"], "default": "fp32",
-     "alters-result": false, "help": "The type of the weights in RUN/hf"},
+     "alters-result": false,
+     "help": "The type of the weights in the resulting Hugging Face folder, RUN/hf"},
     {"name": "merge", "type": "bool", "default": false, "alters-result": false,
-     "help": "Write a whole model with the adapters added in, and not the adapters alone"},
+     "help": "Write the whole model with the LoRA adapters merged in, not the adapters alone"},
     {"name": "export", "type": "path", "alters-result": false, "transient": true,
      "help": "With validate, test or predict, also write the model to this new folder"},
     {"name": "samples", "type": "int", "default": 3, "min": 0, "max": 64, "alters-result": false,
-     "help": "How many generated samples each evaluation logs"},
+     "help": "How many generated texts each evaluation logs; 0 is off"},
     {"name": "new-tokens", "type": "int", "min": 1, "max": 1048576, "alters-result": false,
-     "help": "The most tokens generated; by default 48 in a sample, and 512 in predict"},
+     "help": "The most tokens to generate; by default 48 in a logged text, and 512 in predict"},
     {"name": "output", "type": "choice", "choices": ["text", "logits"], "default": "text",
-     "alters-result": false, "help": "What predict gives: answers, or each next token's logits"}
+     "alters-result": false,
+     "help": "What predict writes: generated text, or the logits of each next token"}
   ],
   "metrics": {"perplexity": "min"},
   "files": [{"path": "hf", "kind": "log", "sign": "hf/written-by-dshost.txt"}],

@@ -15,7 +15,7 @@ Config read_config(const fs::path& folder) {
     throw UsageError(folder.string() + " holds an adapter; merge it into its base model first");
   }
   if (!fs::is_directory(folder)) {
-    throw UsageError("--model.from: " + folder.string() + " is no folder; " +
+    throw UsageError("--model.from: " + folder.string() + " is not a folder; " +
                      "`hf download NAME --local-dir DIR` fetches a model into one");
   }
   const fs::path file = folder / "config.json";

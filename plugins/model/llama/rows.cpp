@@ -65,9 +65,11 @@ Rows::Rows(const dshost::Host& host, const Corpus& corpus, Split split, RowOptio
   if (host.service<dsh_run>(DSH_RUN).rank != 0 || !has_targets_) return;
   report(host, kSplitNames[static_cast<size_t>(split)], losses);
   if (split == Split::kTest && file != "test") {
-    host.warn("the data has no test split, so these are the documents that validate");
+    host.warn("the data has no test split, so the validation documents are used");
   } else if (takes_held_out && fraction > 0 && size() == 0) {
-    host.warn("there are too few documents to hold any out; give dshost-tokenize a --val file");
+    host.warn(
+        "there are too few documents to hold any out for validation; give dshost-tokenize a --val "
+        "file");
   }
 }
 

@@ -67,9 +67,9 @@ DSH_ENTRY { return &python::kPlugin; }
 DSH_MANIFEST({
   "name": "python", "kind": "model", "opens": ".py",
   "routine": true, "environment": true, "arguments": true,
-  "help": "Runs FILE.py:NAME as it is; any other --model.KEY VALUE is an argument of NAME",
+  "help": "Runs a Python model, given as FILE.py:NAME; --model.KEY VALUE is passed to NAME",
   "options": [
     {"name": "python", "type": "string", "default": "python3", "alters-result": false,
-     "per-node": true, "help": "The interpreter, by its path or its name on PATH"}
+     "per-node": true, "help": "The Python interpreter to use, by its path or its name on PATH"}
   ]
 });

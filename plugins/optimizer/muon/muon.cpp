@@ -143,23 +143,24 @@ DSHOST_PLUGIN(muon::Muon, {
   "help": "Muon for hidden matrices; AdamW for embeddings, the head and vectors",
   "options": [
     {"name": "weight-decay", "type": "float", "default": 0.01, "min": 0,
-     "help": "Decoupled weight decay, under both rules"},
+     "help": "Decoupled weight decay, for both Muon's and AdamW's parameters"},
     {"name": "momentum", "type": "float", "default": 0.95, "min": 0, "max": 0.999999999,
-     "help": "Muon's decay of the gradient's running mean"},
-    {"name": "nesterov", "type": "bool", "default": true, "help": "Use Nesterov's momentum"},
+     "help": "Muon's momentum factor"},
+    {"name": "nesterov", "type": "bool", "default": true, "help": "Use Nesterov momentum in Muon"},
     {"name": "ns-steps", "type": "int", "default": 5, "min": 1, "max": 99,
-     "help": "Newton-Schulz iterations"},
+     "help": "Newton-Schulz iterations that orthogonalise each update"},
     {"name": "adjust-lr", "type": "choice", "choices": ["original", "match_rms_adamw"],
      "default": "match_rms_adamw",
-     "help": "How a matrix's shape scales its rate; with match_rms_adamw, AdamW's rates suit Muon"},
+     "help": "How a matrix's shape scales its learning rate; match_rms_adamw suits AdamW's rates"},
     {"name": "adamw-for", "type": "string",
-     "help": "Patterns of the matrices left to AdamW; if unset, the usual embeddings and heads"},
+     "help": "Patterns of matrices that AdamW updates instead; by default embeddings and heads"},
     {"name": "adamw-lr-ratio", "type": "float", "default": 1, "min": 0,
      "help": "AdamW's learning rate, as a multiple of --optim.lr"},
     {"name": "beta1", "type": "float", "default": 0.9, "min": 0, "max": 0.999999999,
-     "help": "AdamW's decay of the gradient's running mean"},
+     "help": "AdamW's decay of the running mean of the gradient"},
     {"name": "beta2", "type": "float", "default": 0.999, "min": 0, "max": 0.999999999,
-     "help": "AdamW's decay of the running mean of its square"},
-    {"name": "eps", "type": "float", "default": 1e-8, "min": 0, "help": "Added to AdamW's divisor"}
+     "help": "AdamW's decay of the running mean of the squared gradient"},
+    {"name": "eps", "type": "float", "default": 1e-8, "min": 0,
+     "help": "Added to AdamW's denominator for numerical stability"}
   ]
 });

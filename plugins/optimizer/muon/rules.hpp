@@ -42,9 +42,10 @@ class Rules {
       if (std::ranges::any_of(parameters, is_named)) {
         patterns_.push_back(pattern);
       } else if (adamw_for && !parameters.empty()) {
-        throw dshost::UsageError("--optim.adamw-for '" + pattern +
-                                 "' matches no parameter; their names are such as '" +
-                                 parameters.front()->names[0] + "'");
+        throw dshost::UsageError(
+            "--optim.adamw-for '" + pattern +
+            "' matches no parameter; this model's parameters have names like '" +
+            parameters.front()->names[0] + "'");
       }
     }
   }

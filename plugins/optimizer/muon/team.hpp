@@ -29,7 +29,8 @@ class Team {
     is_sharded_ = lacking.item<float>() != 0;
     if (is_sharded_ && diverges) {
       throw dshost::UsageError(
-          "muon cannot update matrices that are sharded on ranks that diverge");
+          "muon cannot update sharded matrices under a strategy whose ranks hold different "
+          "weights; use another optimizer or strategy");
     }
 
     // A round takes as long as its dearest matrix, so like goes with like.

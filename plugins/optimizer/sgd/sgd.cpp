@@ -43,10 +43,13 @@ class Sgd : public dshost::Optimizer {
 DSHOST_PLUGIN(Sgd, {
   "name": "sgd", "kind": "optimizer", "help": "Stochastic gradient descent, fused",
   "options": [
-    {"name": "weight-decay", "type": "float", "default": 0, "min": 0, "help": "Weight decay"},
-    {"name": "momentum", "type": "float", "default": 0, "min": 0, "max": 1, "help": "Momentum"},
+    {"name": "weight-decay", "type": "float", "default": 0, "min": 0,
+     "help": "Weight decay as an L2 penalty, which is added to the gradient"},
+    {"name": "momentum", "type": "float", "default": 0, "min": 0, "max": 1,
+     "help": "The momentum factor; 0 is off"},
     {"name": "dampening", "type": "float", "default": 0, "min": 0, "max": 1,
-     "help": "The share of a gradient that is kept out of the momentum"},
-    {"name": "nesterov", "type": "bool", "default": false, "help": "Nesterov's momentum"}
+     "help": "The fraction of each gradient that is kept out of the momentum"},
+    {"name": "nesterov", "type": "bool", "default": false,
+     "help": "Use Nesterov momentum; needs --optim.momentum"}
   ]
 });

@@ -20,9 +20,9 @@ class Constant : public dshost::Schedule {
 }  // namespace
 
 DSHOST_PLUGIN(Constant, {
-  "name": "constant", "kind": "schedule", "help": "A fixed rate, after any warm-up",
+  "name": "constant", "kind": "schedule", "help": "A constant learning rate, after any warm-up",
   "options": [
     {"name": "warmup", "type": "int", "default": 0, "min": 0, "takes-share": true,
-     "help": "Steps or epochs over which the rate rises from zero, or a share of them all"}
+     "help": "Steps (or epochs) of linear warm-up, or a fraction of the schedule such as 0.05"}
   ]
 });

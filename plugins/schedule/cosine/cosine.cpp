@@ -35,12 +35,12 @@ DSHOST_PLUGIN(Cosine, {
   "name": "cosine", "kind": "schedule", "help": "Cosine decay, after any warm-up",
   "options": [
     {"name": "warmup", "type": "int", "default": 0, "min": 0, "takes-share": true,
-     "help": "Steps or epochs over which the rate rises, or a share of them all"},
+     "help": "Steps (or epochs) of linear warm-up, or a fraction of the schedule such as 0.05"},
     {"name": "warmup-min", "type": "float", "default": 0, "min": 0, "max": 1,
-     "help": "The fraction of the rate at which the warm-up starts"},
+     "help": "The learning rate at the start of the warm-up, as a fraction of --optim.lr"},
     {"name": "min", "type": "float", "default": 0, "min": 0, "max": 1,
-     "help": "The fraction of the rate below which the decay does not go"},
+     "help": "The lowest learning rate of the decay, as a fraction of --optim.lr"},
     {"name": "cycles", "type": "float", "default": 0.5, "min": 0, "max": 1e9,
-     "help": "Periods of the cosine; a half goes from the top to the bottom"}
+     "help": "Periods of the cosine in the schedule; 0.5 goes once from the top to the bottom"}
   ]
 });

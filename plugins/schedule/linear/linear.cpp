@@ -23,9 +23,9 @@ class Linear : public dshost::Schedule {
 }  // namespace
 
 DSHOST_PLUGIN(Linear, {
-  "name": "linear", "kind": "schedule", "help": "A straight line down to zero, after any warm-up",
+  "name": "linear", "kind": "schedule", "help": "Linear decay to zero, after any warm-up",
   "options": [
     {"name": "warmup", "type": "int", "default": 0, "min": 0, "takes-share": true,
-     "help": "Steps or epochs over which the rate rises from zero, or a share of them all"}
+     "help": "Steps (or epochs) of linear warm-up, or a fraction of the schedule such as 0.05"}
   ]
 });

@@ -7,7 +7,8 @@ namespace {
 
 class Plateau : public dshost::MetricFollower<dshost::Schedule> {
  public:
-  explicit Plateau(dshost::Host host) : MetricFollower(host, "sched", "the rate was never cut") {}
+  explicit Plateau(dshost::Host host)
+      : MetricFollower(host, "sched", "the learning rate was never reduced") {}
 
   // Cuts are counted rather than applied, so that a resumed run may change --optim.lr.
   double rate(const dsh_schedule_point& point) override {
@@ -80,27 +81,29 @@ class Plateau : public dshost::MetricFollower<dshost::Schedule> {
 }  // namespace
 
 DSHOST_PLUGIN(Plateau, {
-  "name": "plateau", "kind": "schedule", "help": "Cuts the rate when a metric stops improving",
+  "name": "plateau", "kind": "schedule",
+  "help": "Reduces the learning rate when a metric stops improving",
   "monitors": true,
   "options": [
     {"name": "monitor", "type": "string", "default": "val/loss",
      "help": "The metric to watch, in place of the run's --monitor"},
     {"name": "mode", "type": "choice", "choices": ["min", "max"],
-     "help": "Whether lower or higher is better; by default what the metric declares"},
+     "help": "Whether a lower or a higher metric is better; known for common metrics"},
     {"name": "factor", "type": "float", "default": 0.1, "min": 0, "max": 1,
-     "help": "What each cut multiplies the rate by"},
+     "help": "The factor by which each reduction multiplies the learning rate"},
     {"name": "patience", "type": "int", "default": 10, "min": 0,
-     "help": "Validations without improvement that are tolerated; the next one cuts"},
+     "help": "Validations without improvement to allow; the next one reduces the learning rate"},
     {"name": "threshold", "type": "float", "default": 1e-4, "min": 0,
-     "help": "The least change that counts as an improvement"},
+     "help": "The smallest change of the metric that counts as an improvement"},
     {"name": "threshold-mode", "type": "choice", "choices": ["rel", "abs"], "default": "rel",
-     "help": "Whether the threshold is a fraction of the best value"},
+     "help": "Whether --sched.threshold is relative to the best value, or absolute"},
     {"name": "cooldown", "type": "int", "default": 0, "min": 0,
-     "help": "Validations after a cut that do not count against the patience"},
-    {"name": "min-lr", "type": "float", "default": 0, "min": 0, "help": "The lowest rate"},
+     "help": "Validations after a reduction that do not count towards --sched.patience"},
+    {"name": "min-lr", "type": "float", "default": 0, "min": 0,
+     "help": "The learning rate is never reduced below this"},
     {"name": "eps", "type": "float", "default": 1e-8, "min": 0,
-     "help": "A cut that would change the rate by no more than this is not made"},
+     "help": "Skip a reduction that would change the learning rate by no more than this"},
     {"name": "warmup", "type": "int", "default": 0, "min": 0, "takes-share": true,
-     "help": "Steps or epochs over which the rate rises from zero, or a share of them all"}
+     "help": "Steps (or epochs) of linear warm-up, or a fraction of the schedule such as 0.05"}
   ]
 });

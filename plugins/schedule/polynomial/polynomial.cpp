@@ -13,7 +13,8 @@ class Polynomial : public dshost::Schedule {
     const double total = known_total(point);
     const double warmup = warmup_.length(point);
     if (end_rate_ >= point.base_rate) {
-      throw dshost::UsageError("the rate would not fall: make --sched.end-lr less than --optim.lr");
+      throw dshost::UsageError(
+          "the learning rate would not fall: make --sched.end-lr less than --optim.lr");
     }
     if (done < warmup) return point.base_rate * (done / warmup);
     if (done >= total) return end_rate_;
@@ -33,8 +34,10 @@ DSHOST_PLUGIN(Polynomial, {
   "name": "polynomial", "kind": "schedule", "help": "Polynomial decay, after any warm-up",
   "options": [
     {"name": "warmup", "type": "int", "default": 0, "min": 0, "takes-share": true,
-     "help": "Steps or epochs over which the rate rises from zero, or a share of them all"},
-    {"name": "power", "type": "float", "default": 1, "min": 1e-6, "help": "The exponent"},
-    {"name": "end-lr", "type": "float", "default": 1e-7, "min": 0, "help": "The final rate"}
+     "help": "Steps (or epochs) of linear warm-up, or a fraction of the schedule such as 0.05"},
+    {"name": "power", "type": "float", "default": 1, "min": 1e-6,
+     "help": "The exponent of the decay; 1 is linear"},
+    {"name": "end-lr", "type": "float", "default": 1e-7, "min": 0,
+     "help": "The learning rate at the end of the schedule"}
   ]
 });

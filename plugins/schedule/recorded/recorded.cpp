@@ -31,8 +31,8 @@ class Recorded : public dshost::Schedule {
     const int64_t needed = std::max(point.done + 1, point.total);
     if (needed > std::ssize(factors_)) {
       throw dshost::UsageError("the model's schedule was recorded for " +
-                               std::to_string(factors_.size()) + " rates, but this run needs " +
-                               std::to_string(needed) +
+                               std::to_string(factors_.size()) +
+                               " learning rates, but this run needs " + std::to_string(needed) +
                                "; export it again with --set max-steps=N or max-epochs=N, or "
                                "choose another --sched.name");
     }
@@ -46,9 +46,10 @@ class Recorded : public dshost::Schedule {
 }  // namespace
 
 DSHOST_PLUGIN(Recorded, {
-  "name": "recorded", "kind": "schedule", "help": "The rates that an exported model's scheduler gave",
+  "name": "recorded", "kind": "schedule",
+  "help": "Plays back the learning rates that dshost-export recorded from the model's scheduler",
   "options": [
     {"name": "table", "type": "int", "default": 0, "min": 0,
-     "help": "Which of the model's schedules, if its parameter groups have several"}
+     "help": "Which recorded schedule to use, from 0, if the parameter groups have several"}
   ]
 });

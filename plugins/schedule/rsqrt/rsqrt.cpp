@@ -30,8 +30,8 @@ DSHOST_PLUGIN(Rsqrt, {
   "name": "rsqrt", "kind": "schedule", "help": "Inverse square root decay, after any warm-up",
   "options": [
     {"name": "warmup", "type": "int", "default": 0, "min": 0, "takes-share": true,
-     "help": "Steps or epochs over which the rate rises, or a share of them all"},
+     "help": "Steps (or epochs) of linear warm-up, or a fraction of the schedule such as 0.05"},
     {"name": "hidden", "type": "int", "default": 1, "min": 1,
-     "help": "The model's width; the rate is divided by its square root"}
+     "help": "The model's hidden size; the learning rate is divided by its square root"}
   ]
 });

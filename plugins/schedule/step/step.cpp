@@ -24,13 +24,13 @@ class Step : public dshost::Schedule {
 }  // namespace
 
 DSHOST_PLUGIN(Step, {
-  "name": "step", "kind": "schedule", "help": "Cuts the rate at regular intervals",
+  "name": "step", "kind": "schedule", "help": "Reduces the learning rate at regular intervals",
   "options": [
     {"name": "step-size", "type": "int", "required": true, "min": 1,
-     "help": "Steps or epochs between cuts"},
+     "help": "Steps (or epochs) between reductions of the learning rate"},
     {"name": "gamma", "type": "float", "default": 0.1, "min": 0, "max": 1,
-     "help": "What each cut multiplies the rate by"},
+     "help": "The factor by which each reduction multiplies the learning rate"},
     {"name": "warmup", "type": "int", "default": 0, "min": 0, "takes-share": true,
-     "help": "Steps or epochs over which the rate rises from zero, or a share of them all"}
+     "help": "Steps (or epochs) of linear warm-up, or a fraction of the schedule such as 0.05"}
   ]
 });

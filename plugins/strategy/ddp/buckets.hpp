@@ -53,8 +53,8 @@ class Buckets {
     Member& member = members_[index];
     if (member.bucket < started_) {
       throw std::logic_error(
-          "a gradient arrived after its bucket was sent: a backward pass "
-          "inside the last one must not share parameters with it");
+          "a gradient arrived after its bucket was sent: a nested backward pass, as in reentrant "
+          "activation checkpointing, must not share parameters with the outer one");
     }
     dshost::move_gradient_to(member.parameter, member.view);
     if (!sends_when_ready_) return;

@@ -82,6 +82,6 @@ DSHOST_PLUGIN(Ddp, {
   "help": "Data parallel: each rank holds the model, and gradients are summed during backward",
   "options": [
     {"name": "bucket-mb", "type": "float", "default": 8, "min": 1e-6, "max": 65536,
-     "help": "Gradients are sent as soon as this many megabytes are ready"}
+     "help": "The size in megabytes of the buckets in which gradients are all-reduced"}
   ]
 });

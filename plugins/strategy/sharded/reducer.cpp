@@ -49,8 +49,8 @@ void Reducer::finish(const at::Tensor& tally) {
   for (Block* block : blocks_) {
     if (block->holds_gradients()) {
       throw std::logic_error(
-          "a weight got a gradient after its unit's were sent; use a unit's "
-          "weights only while it runs");
+          "a parameter got a gradient after the gradients of its unit (its block of layers) were "
+          "sent; use a unit's parameters only inside that unit's forward pass");
     }
     for (const Member& member : block->members()) used.push_back(member.used ? 1 : 0);
   }

@@ -22,8 +22,10 @@ Layout make_layout(const dshost::Host& host, const dsh_run& run) {
   }
   const int32_t shards = ranks.value_or(within_node ? run.local_size : run.world_size);
   if (run.world_size % shards != 0) {
-    throw dshost::UsageError(
-        c10::str(run.world_size, " ranks cannot form copies of the model on ", shards, " each"));
+    throw dshost::UsageError(c10::str("cannot shard the model over groups of ", shards,
+                                      " ranks, since that does not divide the job's ",
+                                      run.world_size,
+                                      "; change --sharded.ranks or --sharded.within-node"));
   }
   const bool adds_in_order = host.setting<std::optional<bool>>("invariant") == true;
   if (adds_in_order && shards != run.world_size) {
@@ -85,8 +87,8 @@ class Sharded : public dshost::Plugin {
     const bool has_units = unit.id != DSH_ROOT_UNIT || has_units_;
     if (stage_ == 3 && !has_units) {
       throw dshost::UsageError(
-          "stage 3 gathers weights unit by unit, and this model declares no "
-          "units; use --sharded.stage 2");
+          "stage 3 gathers parameters one unit (a block of layers) at a time, and this model "
+          "declares no units; use --sharded.stage 2");
     }
     has_units_ = has_units;
     if (!stage_) stage_ = has_units ? 3 : 2;
@@ -245,19 +247,19 @@ DSHOST_PLUGIN(sharded::Sharded, {
   "name": "sharded", "kind": "strategy",
   "aliases": {"fsdp": {"stage": 3}, "zero1": {"stage": 1}, "zero2": {"stage": 2},
               "zero3": {"stage": 3}},
-  "help": "Data parallel, with optimizer state, gradients and weights divided among the ranks",
+  "help": "Data parallel, with optimizer state, gradients and parameters sharded over the ranks",
   "options": [
     {"name": "stage", "type": "int", "min": 1, "max": 3,
-     "help": "1 shards optimizer state, 2 gradients too, 3 weights too; 3 if the model has units"},
+     "help": "1 shards optimizer state, 2 also gradients, 3 also parameters; by default 3 if it can"},
     {"name": "within-node", "type": "bool", "default": false,
      "help": "Shard within each node, and keep a copy of the model on each"},
     {"name": "ranks", "type": "int", "min": 1, "max": 1048576,
-     "help": "The same for this many consecutive ranks, in place of a node"},
+     "help": "Shard within each group of this many consecutive ranks; by default over all ranks"},
     {"name": "wire", "type": "choice", "choices": ["fp32", "bf16"], "default": "fp32",
-     "alters-result": true, "help": "The type in which gradients travel"},
+     "alters-result": true, "help": "The type in which gradients are sent between ranks"},
     {"name": "offload", "type": "bool", "default": false,
      "help": "Keep shards and optimizer state in CPU memory, and update them there"},
     {"name": "bucket-mb", "type": "float", "default": 32, "min": 1e-6, "max": 65536,
-     "help": "Weights travel in blocks of about this many megabytes, or a unit if that is less"}
+     "help": "The size in megabytes of the blocks in which parameters and gradients are sent"}
   ]
 });

@@ -26,7 +26,7 @@ TEST(Failures, ATimeoutNamesTheRanksThatNeverCame) {
     if (rank == 0) {
       EXPECT_EQ(failure_of(*channel, sum_of(values)),
                 "Timed out after 0.25 s (--timeout) waiting for rank 11, rank 12, rank 13 to start "
-                "a sum of 5 float32 values");
+                "an all-reduce of 5 float32 values");
     }
     job.barrier();
   });
@@ -94,12 +94,13 @@ TEST(Failures, ARankMayEndOnceItHasSentItsPart) {
 TEST(Failures, RanksThatDisagreeAllFailAndKeepTheirValues) {
   const Call usual{Operation::kBroadcast, Element::kFloat32, 0, 24};
   const std::vector<std::pair<Call, std::string>> others{
-      {{Operation::kSum, Element::kFloat32, 0, 24}, "a sum of 6 float32 values"},
+      {{Operation::kSum, Element::kFloat32, 0, 24}, "an all-reduce of 6 float32 values"},
       {{Operation::kBroadcast, Element::kInt32, 0, 24}, "a broadcast of 6 32-bit integers"},
       {{Operation::kBroadcast, Element::kFloat32, 1, 24},
        "a broadcast of 6 float32 values from root 1"},
       {{Operation::kBroadcast, Element::kFloat32, 0, 0}, "a broadcast of 0 float32 values"},
-      {{Operation::kSum, Element::kFloat32, 0, 4 * kBeyondTheRing}, "a sum of 1572871 float32"}};
+      {{Operation::kSum, Element::kFloat32, 0, 4 * kBeyondTheRing},
+       "an all-reduce of 1572871 float32"}};
   for (const auto& other : others) {
     Job job(3);
     job.run([&](int rank) {

@@ -44,7 +44,8 @@ Presence::Presence() {
   pthread_mutexattr_setrobust(&attributes, PTHREAD_MUTEX_ROBUST);
   const int error = pthread_mutex_init(&mutex_, &attributes);
   pthread_mutexattr_destroy(&attributes);
-  if (error != 0) throw std::system_error(error, std::generic_category(), "a robust mutex");
+  if (error != 0)
+    throw std::system_error(error, std::generic_category(), "cannot make a mutex in shared memory");
 }
 
 bool Presence::is_held() {

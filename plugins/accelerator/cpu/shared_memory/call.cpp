@@ -27,8 +27,8 @@ const ElementFacts& facts_of(Element element) {
 size_t size_of(Element element) { return facts_of(element).size; }
 
 std::string describe(const Call& call) {
-  static constexpr std::array kNames{"a sum", "a broadcast", "an all-gather", "a sum-scatter",
-                                     "an all-to-all"};
+  static constexpr std::array kNames{"an all-reduce", "a broadcast", "an all-gather",
+                                     "a reduce-scatter", "an all-to-all"};
   const ElementFacts& element = facts_of(call.element);
   std::string text = kNames.at(static_cast<size_t>(call.operation));
   text += " of " + std::to_string(call.bytes / element.size) + " " + element.plural;

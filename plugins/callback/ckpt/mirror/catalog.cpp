@@ -153,7 +153,7 @@ std::vector<std::string> Catalog::forget_missing(const Files& listing) {
   std::erase_if(checkpoints, [&](const auto& entry) {
     const auto is_there = [&](const auto& file) { return holds(listing, file.first, file.second); };
     if (std::ranges::all_of(entry.second.paths(), is_there)) return false;
-    losses.push_back("passing over " + entry.second.folder + " in the mirror: it has lost files");
+    losses.push_back("skipping " + entry.second.folder + " in the mirror: it has lost files");
     return true;
   });
   for (auto& [name, pieces] : files) {

@@ -79,7 +79,7 @@ class Fetcher {
                     " in the mirror");
     download(checkpoint.paths());
     if (const auto fault = request_.find_fault(inbox_ / checkpoint.folder)) {
-      request_.warn("passing over " + checkpoint.folder + " in the mirror: " + *fault);
+      request_.warn("skipping " + checkpoint.folder + " in the mirror: " + *fault);
       fs::remove_all(inbox_ / checkpoint.folder);
       return false;
     }
@@ -171,7 +171,7 @@ class Fetcher {
       if (declared_.histories.contains(name))
         request_.inform("restoring " + name + " from the mirror");
       if (join_pieces(inbox_, pieces, request_.target / name)) continue;
-      request_.warn("left out what is damaged of the mirror's " + name);
+      request_.warn("the mirror's " + name + " is damaged, so only its intact parts were restored");
     }
   }
 

@@ -61,7 +61,7 @@ std::string newest(const Identity& run, const Catalogs& chosen, const Catalogs& 
   if (std::ranges::any_of(chosen, [&](const auto& other) {
         return other.second.run.run_id != id && recency(other) == recency(latest);
       })) {
-    ask_user("the mirror holds several runs that this may be", run, chosen);
+    ask_user("the mirror holds several runs that match this one", run, chosen);
   }
   const Catalogs same = only(all, [&](const Catalog& each) { return each.run.run_id == id; });
   const Catalogs own = only(same, [&](const Catalog& each) {
@@ -93,7 +93,8 @@ std::optional<std::string> identify_elsewhere(const Identity& run, const Catalog
     return entry.second.run.run_id == id && entry.second.run.host == run.host;
   });
   if (!is_certain)
-    ask_user("the mirror holds runs with these settings, and this may be one", run, lost);
+    ask_user("the mirror holds runs with these settings, and this job may be a restart of one", run,
+             lost);
   return newest(run, lost, catalogs);
 }
 
@@ -130,7 +131,7 @@ std::optional<Found> choose_among_all(Destination& destination, const Seeker& se
     }
   }
   if (seeker.named && !catalogs.contains(*seeker.named)) {
-    ask_user("--ckpt.mirror-run: the mirror has no '" + *seeker.named + "', and these " +
+    ask_user("--ckpt.mirror-run: the mirror has no '" + *seeker.named + "'; it has these " +
                  std::to_string(catalogs.size()) + " runs",
              seeker.run, catalogs);
   }
@@ -151,7 +152,8 @@ void refuse_if_it_should_be_there(const Seeker& seeker, const Files& top) {
   if (seeker.is_restart && seeker.run.run_id.empty() && !has_been_used) {
     throw LostCopyError(
         "it is empty or missing, though this job has been started before. If its disk is not "
-        "mounted, mount it. If the job never came as far as dshost, submit it anew");
+        "mounted, mount it. If the earlier starts ended before dshost ran, submit the job again as "
+        "a new one");
   }
 }
 

@@ -154,7 +154,7 @@ void Uploader::refuse_if_overtaken(const Orders& orders) const {
       has_published_ && !theirs.writer.empty() && theirs.writer != run_.writer;
   if (is_taken_over || theirs.supersedes(run_)) {
     throw std::runtime_error("this run has gone on elsewhere, on " + theirs.host +
-                             ", and that copy is left as it is");
+                             ", so its copy in the mirror is left as it is");
   }
   if (resume_point() > std::max(orders.committed, newest_resumable(local_))) {
     throw std::runtime_error("it holds step " + std::to_string(resume_point()) +

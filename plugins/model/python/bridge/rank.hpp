@@ -29,7 +29,9 @@ class Rank {
  private:
   template <class Table>
   static const Table& lent(const Table* table) {
-    if (table == nullptr) throw std::logic_error("dshost cannot be asked for that at this moment");
+    if (table == nullptr)
+      throw std::logic_error(
+          "this call needs a dshost service that is not available in this phase of the run");
     return *table;
   }
 
