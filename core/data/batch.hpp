@@ -4,6 +4,7 @@
 #include <ATen/core/Tensor.h>
 #include <c10/core/Event.h>
 
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -16,6 +17,7 @@ struct Batch {
   std::vector<std::string> names;
   std::vector<at::Tensor> tensors;
   const char* source = nullptr;  // the named validation or test set that it is of
+  std::function<std::string(int64_t key)> name_of;  // the data's own name for a sample, if any
 };
 
 // This rank's part of one step.
