@@ -140,6 +140,9 @@ DSH_MANIFEST({
     {"name": "log-every", "type": "int", "default": 50, "min": 1, "alters-result": false,
      "help": "Log the training metrics every N steps"},
 
+    {"name": "output", "type": "path", "alters-result": false, "transient": true, "core-step": true,
+     "help": "Where predict, test or validate writes each sample's outputs: a .safetensors, .jsonl or .csv file"},
+
     {"name": "resume", "type": "string", "default": "auto", "alters-result": false,
      "transient": true, "per-node": true,
      "help": "Where to start: auto (the newest checkpoint, if any), never, best, last or a path"},

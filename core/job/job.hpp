@@ -33,6 +33,10 @@ struct JobPlugin {
   nlohmann::json manifest;
   const dsh_plugin* table = nullptr;
   const dsh_host* host = nullptr;
+  std::string version;  // empty if its manifest gives none
+  std::string hash;     // of its file
+  // Empty if it came with dshost, or if it runs a model's file, which is not copied into the run.
+  std::filesystem::path own_file;
 };
 
 struct Job {

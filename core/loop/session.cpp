@@ -33,7 +33,7 @@ int Session::run_command() {
 
 void Session::open_device() {
   const Instance& plugin = *plugins.create_next();
-  at::set_num_threads(config.threads);
+  if (config.threads) at::set_num_threads(*config.threads);
   device.open(plugin);
   const Interface<dsh_accelerator>& accelerator = device.accelerator();
   const char* name = accelerator.ask(&dsh_accelerator::device);

@@ -154,8 +154,9 @@ Config read_config(const Job& job) {
   const Reader read(job.settings);
   const ModelConfig model = read_model(read, job);
   return {.seed = read.get<uint64_t>("seed"),
-          .threads = read.get<int>("threads"),
+          .threads = read.find<int>("threads"),
           .max_time = read.find<double>("max-time"),
+          .output = read.find<std::string>("output"),
           .model = model,
           .data = model.is_routine ? DataConfig{} : read_data(read),
           .step = model.is_routine ? read_step(read) : read_cores_step(read, job),

@@ -102,8 +102,9 @@ struct StartConfig {
 
 struct Config {
   uint64_t seed = 0;
-  int threads = 1;
+  std::optional<int> threads;  // unset leaves the process's number as it is
   std::optional<double> max_time;
+  std::optional<std::string> output;  // the file for the model's outputs
   ModelConfig model;
   DataConfig data;
   StepConfig step;

@@ -38,6 +38,19 @@ Row read_row(const nlohmann::json& json) {
 
 }  // namespace
 
+void to_json(nlohmann::json& json, const PluginBuild& build) {
+  json = {{"name", build.name},
+          {"kind", build.kind},
+          {"version", build.version},
+          {"hash", build.hash},
+          {"from_step", build.from_step}};
+}
+
+void from_json(const nlohmann::json& json, PluginBuild& build) {
+  build = {json.at("name"), json.at("kind"), json.at("version"), json.at("hash"),
+           json.at("from_step")};
+}
+
 void to_json(nlohmann::json& json, const LoopState& state) {
   for_each_plain_field(state, [&](const char* name, const auto& field) { json[name] = field; });
   if (state.held_requests != 0) json["held_requests"] = state.held_requests;
@@ -66,13 +79,15 @@ void from_json(const nlohmann::json& json, LoopState& state) {
 nlohmann::json course_of(const LoopState& state) {
   return {{"began_at", state.time.began_at},
           {"kept_step_seconds", state.time.kept_step_seconds},
-          {"faulty_attempts", state.faulty_attempts}};
+          {"faulty_attempts", state.faulty_attempts},
+          {"plugins", state.plugins}};
 }
 
 void restore_course(const nlohmann::json& course, LoopState& state) {
   course.at("began_at").get_to(state.time.began_at);
   course.at("kept_step_seconds").get_to(state.time.kept_step_seconds);
   course.at("faulty_attempts").get_to(state.faulty_attempts);
+  state.plugins = course.value("plugins", std::vector<PluginBuild>());
 }
 
 }  // namespace dshost

@@ -35,6 +35,15 @@ struct TimeSpent {
   }
 };
 
+// One build of a plugin that has taken part in the run.
+struct PluginBuild {
+  std::string name;
+  std::string kind;
+  std::string version;
+  std::string hash;
+  int64_t from_step = 0;  // the updates that were done before it came
+};
+
 // All that decides what the loop does next. What is still due is part of it, so that a boundary
 // which a stop has cut short is completed after the resume.
 struct Position {
@@ -68,12 +77,16 @@ struct LoopState : Position {
   // Equal runs differ in these, so they are saved apart from the rest, as the `course`.
   TimeSpent time;
   int64_t faulty_attempts = 0;
+  std::vector<PluginBuild> plugins;  // oldest first
 
   std::map<std::string, ScheduleState> schedules;  // by scope
   Row step_values;                                 // the last step's rates and norms
   Row last_metrics;
   std::set<std::string> inexact;  // what has made any part of the run round differently each time
 };
+
+void to_json(nlohmann::json& json, const PluginBuild& build);
+void from_json(const nlohmann::json& json, PluginBuild& build);
 
 void to_json(nlohmann::json& json, const LoopState& state);
 void from_json(const nlohmann::json& json, LoopState& state);

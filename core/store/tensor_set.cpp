@@ -108,6 +108,21 @@ const std::map<std::string, TensorInfo>& TensorSet::tensors() const {
   return index_ ? index_->tensors : kNone;
 }
 
+TensorSet TensorSet::with(const TensorSet& other,
+                          const std::map<std::string, std::string>& names) const {
+  if (names.empty()) return *this;
+  auto index = index_ ? std::make_shared<Index>(*index_) : std::make_shared<Index>();
+  std::ranges::copy(other.index_->mappings, std::back_inserter(index->mappings));
+  for (const auto& [theirs, ours] : names) {
+    index->tensors[ours] = other.tensors().at(theirs);
+    index->runs[ours] = other.index_->runs.at(theirs);
+  }
+  TensorSet both;
+  both.index_ = std::move(index);
+  both.lock_ = std::make_shared<std::pair<decltype(lock_), decltype(lock_)>>(lock_, other.lock_);
+  return both;
+}
+
 void TensorSet::read(const std::string& name, int64_t offset, std::span<std::byte> target) const {
   const auto found = tensors().find(name);
   if (found == tensors().end()) throw std::runtime_error("there is no tensor '" + name + "'");

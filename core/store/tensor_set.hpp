@@ -28,6 +28,10 @@ class TensorSet {
   // Fills `target` from the element at `offset` on, touching only the pieces that it needs.
   void read(const std::string& name, int64_t offset, std::span<std::byte> target) const;
 
+  // These tensors and some of another set's. `names` gives the new name for each of those.
+  [[nodiscard]] TensorSet with(const TensorSet& other,
+                               const std::map<std::string, std::string>& names) const;
+
  private:
   struct Index;
   std::shared_ptr<const Index> index_;  // null if there are no files
@@ -35,7 +39,7 @@ class TensorSet {
 };
 
 // The weights in a checkpoint (verified first), a run directory, a .safetensors file, or a Hugging
-// Face folder or index.
+// Face folder or index. The model's own state is among them: see model_state.hpp.
 TensorSet open_weights(const std::filesystem::path& path);
 
 }  // namespace dshost::store

@@ -22,6 +22,8 @@ class Log {
  public:
   // For the launcher, which has no file.
   Log() = default;
+  // For another's program: no file either, and only messages from this level up.
+  explicit Log(int32_t console_level) : console_level_(console_level) {}
   Log(const std::filesystem::path& file, int rank, int world_size);
 
   // To the file, and to stderr if the level and the rank call for it.

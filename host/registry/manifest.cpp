@@ -141,6 +141,7 @@ Option read_option(const json& object, const Manifest& manifest, bool strict) {
                 .per_node = fields.flag("per-node"),
                 .takes_share = fields.flag("takes-share"),
                 .core_step = manifest.kind == Kind::kCore && fields.flag("core-step"),
+                .packed = fields.flag("packed"),
                 .credentials = fields.text("credentials")};
   if (manifest.find_option(name) != nullptr) invalid(scoped("options", name), "appears twice");
   if ((option.min || option.max) && !option.is_numeric()) {
@@ -148,6 +149,9 @@ Option read_option(const json& object, const Manifest& manifest, bool strict) {
   }
   if (option.takes_share && option.type != OptionType::kInt) {
     invalid(fields.path("takes-share"), "is for the type 'int' only");
+  }
+  if (option.packed && option.type != OptionType::kPath) {
+    invalid(fields.path("packed"), "is for the type 'path' only");
   }
   if (option.min && option.max && option.min > option.max) {
     invalid(fields.path("min"), "is above max");
@@ -363,6 +367,7 @@ Manifest parse_manifest(const ManifestNote& note) {
                     .name = checked_name(fields.text("name"), "name"),
                     .kind = static_cast<Kind>(fields.one_of("kind", kKindNames)),
                     .help = fields.text("help"),
+                    .version = fields.text("version"),
                     .default_if_env = fields.text("default-if-env"),
                     .cluster = fields.flag("cluster"),
                     .steers = fields.flag("steers")};

@@ -36,6 +36,7 @@ struct Manifest {
   std::string name;
   Kind kind = Kind::kCallback;
   std::string help;
+  std::string version;
   std::map<std::string, std::vector<Assignment>> aliases;  // with the options that each implies
   std::vector<Option> options;
   std::vector<Assignment> defaults;

@@ -46,6 +46,7 @@ struct Option {
   bool per_node = false;     // the nodes of one job may differ in it
   bool takes_share = false;  // an int that may also be a part of the whole, such as 0.25
   bool core_step = false;    // it is for the core's own step, so a routine gets no default for it
+  bool packed = false;       // a path that the model needs to be built, so `dshost pack` copies it
   std::string credentials;   // how to pass the ones that an address may not hold
 
   bool is_numeric() const {
