@@ -17,19 +17,30 @@ namespace {
 constexpr size_t kHelpColumn = 34;
 constexpr size_t kLineWidth = 100;
 
-constexpr const char* kUsage = R"(dshost trains a model with the plugins that you name.
+constexpr const char* kUsage =
+    R"(dshost trains a model. A run that is stopped or killed resumes exactly.
 
 Usage:
-  dshost [fit] [OPTION...] MODEL        MODEL is a plugin, FILE.py:NAME or FILE.pt2
+  dshost [fit] [OPTION...] MODEL        trains, or resumes the run in --run-dir
   dshost validate|test|predict [OPTION...] MODEL
+                                        evaluates the weights in --run-dir or --init-from
   dshost rerun RUN STEP [OPTION...]     shows the samples, loss and gradients of a run's step
   dshost plugins [FILTER] [--kind KIND] [--json]
-  dshost help [NAME]                    a plugin's options: --NAME.OPTION, --model.OPTION, ...
-  dshost ckpt inspect|verify PATH
-  dshost ckpt diff A B
+                                        lists the installed models, optimizers, callbacks, ...
+  dshost help [NAME]                    lists the options of a plugin, such as ckpt or adamw
+  dshost ckpt inspect|verify PATH       describes a checkpoint, or verifies its checksums
+  dshost ckpt diff A B                  compares two checkpoints
   dshost ckpt export PATH OUT.safetensors
+                                        writes a checkpoint's weights to one file
   dshost new callback|model|strategy NAME
+                                        writes the project for a new plugin
   dshost check PLUGIN [OPTION...]       tests a plugin; see `dshost check --help`
+
+MODEL is a model plugin's name or path, a Python model as FILE.py:NAME, or a FILE.pt2 from
+dshost-export. A plugin's options are written --NAME.OPTION, and the model's --model.OPTION.
+A TIME is in seconds, or as in 90m, 1h30m or 1:30:00.
+
+Example: dshost fashion_mnist --max-epochs 2 --run-dir runs/first
 
 Exit status: 0 finished, 1 failed, 2 bad usage, config or plugin, 75 stopped and resumable.
 

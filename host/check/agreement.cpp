@@ -116,7 +116,7 @@ std::string agree(Trials& trials, int ranks) {
   const std::string where = "on " + count_of(ranks, "rank") + " ";
   const auto within = [&](double gap, double limit, const std::string& what, const char* fix) {
     if (gap <= limit) return shortly(gap);
-    throw Failed(where + what + " from single's by " + shortly(gap) +
+    throw Failed(where + what + " from the strategy 'single' by " + shortly(gap) +
                      ", relatively; the limit is " + shortly(limit),
                  fix + std::string(ranks == 1 ? ""
                                               : "; if it is meant to differ, say why under "
@@ -124,20 +124,20 @@ std::string agree(Trials& trials, int ranks) {
   };
   const Pair clipped = run_both(trials, ranks, sgd());
   within(metric_gap(clipped, "grad_norm", 1), kGradientLimit, "the first gradient's norm differs",
-         "reduce must sum, not average, both gradients and tally, and squared_norm must count each "
-         "element once");
+         "reduce must sum, not average, both the gradients and its `tally` argument (the loss and "
+         "its count), and squared_norm must count each element once");
   const std::string gradients =
       within(tensor_gap(clipped, 1, "optimizer"), kGradientLimit, "the first gradient differs",
-             "sum every micro-batch's gradient at full precision, and give none to a weight that "
-             "no rank used");
+             "sum every micro-batch's gradient at full precision, and give none to a parameter "
+             "that no rank used");
   const std::string weights =
       within(tensor_gap(clipped, kSteps, "model"), kWeightLimit, "SGD's weights differ",
-             "drop the gradients in end_pass, bring every rank the updated slices, and give no "
-             "gradient to a weight that no rank used");
-  const std::string losses =
-      within(metric_gap(run_both(trials, ranks, adamw()), "train/loss", kSteps), kLossLimit,
-             "AdamW's losses differ", "sum the tally and the gradients at full precision");
-  return where + "it is off single by " + gradients + " in gradients, " + weights +
+             "drop the gradients in end_pass, send the updated parameter shards to every rank, and "
+             "give no gradient to a parameter that no rank used");
+  const std::string losses = within(
+      metric_gap(run_both(trials, ranks, adamw()), "train/loss", kSteps), kLossLimit,
+      "AdamW's losses differ", "sum the gradients and reduce's `tally` argument at full precision");
+  return where + "it differs from 'single' by " + gradients + " in gradients, " + weights +
          " in weights, " + losses + " in losses";
 }
 

@@ -41,9 +41,9 @@ void refuse_unknown_defaults(const Manifest& manifest, const Names& known) {
       if (key.substr(dot).starts_with(part + ".")) key.erase(dot, part.size());
     }
     if (contains(known, key)) continue;
-    throw Failed("its default for " + quote(given.key) + " is no installed plugin's option" +
-                     suggest(key, known, ""),
-                 "mend the name, or give --plugin-dir the folder of the plugin that has it");
+    throw Failed("its default for " + quote(given.key) +
+                     " is not an option of any installed plugin" + suggest(key, known, ""),
+                 "correct the name, or give --plugin-dir the folder of the plugin that has it");
   }
 }
 
@@ -67,7 +67,7 @@ std::string check_manifest(Trials& trials) {
                  "choose another name");
   }
   if (const auto fault = fault_of_defaults(trials)) {
-    throw Failed(*fault, R"(mend its "defaults" or "data")");
+    throw Failed(*fault, R"(correct its "defaults" or "data")");
   }
   refuse_unknown_defaults(manifest, trials.setup().known_options);
   Names unexplained;
@@ -76,7 +76,7 @@ std::string check_manifest(Trials& trials) {
     if (option.help.empty()) unexplained.push_back("--" + scoped(manifest.scope(), option.name));
   }
   if (!unexplained.empty()) {
-    throw Failed("`dshost help` has nothing to say of " + some_of(unexplained),
+    throw Failed("the manifest has no help text for " + some_of(unexplained),
                  "give each a line of \"help\"");
   }
   return name_of(manifest.kind) + " " + quote(manifest.name) + ", ABI " + manifest.abi() + ", " +

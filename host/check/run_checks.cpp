@@ -64,7 +64,8 @@ std::string check_entry(Trials& trials) {
 std::string check_create(Trials& trials) {
   const Ending& ending = trials.attempt(first_run());
   if (!fs::exists(trials.findings())) {
-    throw Failed(ending.account, "mend create, or add the options that it needs to this command");
+    throw Failed(ending.account,
+                 "fix its create function, or add the options that it needs to this command");
   }
   return "an instance is made";
 }
@@ -95,7 +96,7 @@ std::string check_lifecycle(Trials& trials) {
 std::string check_repeat(Trials& trials) {
   insist_on_none(all_of(compare(trials, first_run(), {.name = "repeated"})),
                  "two equal commands gave different runs",
-                 "draw only on the run's seed, never on clocks, addresses or unset memory; if a "
+                 "depend only on the run's seed, never on clocks, addresses or unset memory; if a "
                  "metric or key is meant to vary, pass --ignore NAME");
   return "the same command gives the same run";
 }

@@ -91,7 +91,9 @@ Setup read_setup(const CommandLine& line, const Registry& registry) {
                                                       .max = 1e7}));
   if (line.has("subject")) {
     if (setup.plugin->manifest.kind == Kind::kModel) {
-      throw UsageError("a model is its own subject; leave out --subject");
+      throw UsageError(
+          "--subject names a model to train with the plugin, but this plugin is itself a model; "
+          "leave out --subject");
     }
     setup.subject = registry.get(line.values("subject").back(), Kind::kModel)->path;
   }

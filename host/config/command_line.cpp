@@ -18,29 +18,29 @@ po::value_semantic* text(const char* name) { return po::value<std::string>()->va
 po::options_description run_flags() {
   po::options_description flags(/*line_length=*/100, /*min_description_length=*/60);
   flags.add_options()                                                                      //
-      ("plugin", text("NAME|PATH"), "Load a plugin; repeatable")                           //
+      ("plugin", text("NAME|PATH"), "Add a plugin, such as ddp; repeatable")               //
       ("no-plugin", text("NAME"), "Leave out a default or configured plugin; repeatable")  //
       ("plugin-dir", text("DIR"), "Search this folder for plugins first; repeatable")      //
       ("config", text("FILE"),
-       "Read settings from YAML, JSON or CSV; repeatable, and flags win")                       //
-      ("nodes", text("N"), "Run on this many nodes, with one dshost on each")                   //
-      ("node-rank", text("K"), "This node's number, from 0")                                    //
-      ("rendezvous", text("HOST:PORT"), "Where node 0 listens for the others")                  //
-      ("print-config", "Print the settings as JSON, and stop")                                  //
-      ("dry-run", "Check everything, print the plan and where each value came from, and stop")  //
-      ("help,h", "Print this help")                                                             //
+       "Read settings from YAML, JSON or CSV; repeatable, and flags win")       //
+      ("nodes", text("N"), "Run on this many nodes, with one dshost on each")   //
+      ("node-rank", text("K"), "With --nodes, this node's number, from 0")      //
+      ("rendezvous", text("HOST:PORT"), "With --nodes, the address of node 0")  //
+      ("print-config", "Print the settings as a JSON config file, and stop")    //
+      ("dry-run", "Check the settings, print where each came from, and stop")   //
+      ("help,h", "Print this help")                                             //
       ("version", "Print the versions of dshost, its ABI, LibTorch and CUDA");
   return flags;
 }
 
 po::options_description check_flags() {
   po::options_description flags(/*line_length=*/100, /*min_description_length=*/60);
-  flags.add_options()                                                                 //
-      ("subject", text("MODEL"), "Train this model, in place of the built-in one")    //
-      ("only", text("CHECK"), "Make only this check; repeatable")                     //
-      ("skip", text("CHECK"), "Leave out this check; repeatable")                     //
-      ("ignore", text("NAME"), "A metric or key of state that may vary; repeatable")  //
-      ("time-limit", text("TIME"), "When a run counts as hung (default: 120)")        //
+  flags.add_options()                                                                             //
+      ("subject", text("MODEL"), "Train this model, in place of the built-in one")                //
+      ("only", text("CHECK"), "Run only this check; repeatable")                                  //
+      ("skip", text("CHECK"), "Leave out this check; repeatable")                                 //
+      ("ignore", text("NAME"), "A metric or state key that may differ between runs; repeatable")  //
+      ("time-limit", text("TIME"), "Seconds until a run counts as hung (default: 120)")           //
       ("keep", text("DIR"), "Keep the runs in this new folder");
   return flags;
 }

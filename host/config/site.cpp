@@ -92,7 +92,7 @@ bool check_plugin(const Layer& site, const std::string& key, const std::string& 
   if (manifest.kind != Kind::kCallback || manifest.steers || is_left_to_runs(manifest.name) ||
       std::ranges::any_of(manifest.options, &Option::alters_result)) {
     throw UsageError(site.label(key) + ": " + quote(name) + " " + kLeftToRuns +
-                     "; only callbacks that leave the result alone can");
+                     "; only callbacks that do not affect the result can");
   }
   if (key == "no-plugin" && manifest.cluster) {
     throw UsageError(site.label(key) + ": without " + quote(name) + ", a requeued job would not " +

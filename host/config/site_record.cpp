@@ -69,7 +69,7 @@ Layer read_record(const fs::path& file, const Registry& registry, Names& warning
     const std::string message = error.what();
     throw UsageError(
         message.substr(0, message.find('\n')) +
-        "\n  That file holds the site's defaults with which this run began. Mend it, " +
+        "\n  That file holds the site's defaults with which this run began. Correct it, " +
         "or remove it to go on without them.");
   }
 }

@@ -53,7 +53,8 @@ struct Gate::State {
       } catch (const std::exception& error) {
         // That connection alone is lost, and its rank will try again or fail.
         if (io.stopped()) return;
-        report(DSH_LOG_WARNING, std::string("cannot lead a rank to the store: ") + error.what());
+        report(DSH_LOG_WARNING,
+               std::string("cannot connect a rank to the rendezvous store: ") + error.what());
       }
     }
   }

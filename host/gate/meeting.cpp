@@ -173,7 +173,7 @@ Meeting hold_meeting(asio::io_context& io, Entrance& entrance, const Invitation&
 Meeting attend_meeting(asio::io_context& io, const Invitation& invitation) {
   const auto file = pass_file(invitation.logs, invitation.topology.placement);
   const Clock::time_point deadline = Clock::now() + invitation.timeout;
-  std::string obstacle = "it has left no key in " + invitation.logs.string() +
+  std::string obstacle = "it has not written its connection key to " + invitation.logs.string() +
                          "; did it start, with the same run directory on a file system that all "
                          "nodes share?";
   for (std::chrono::milliseconds pause{2};; pause = std::min(pause + pause / 2, kLongestPause)) {

@@ -25,7 +25,7 @@ StoreSocket::StoreSocket(asio::io_context& io, uint16_t port) : listener_(io, Tc
 
 Descriptor StoreSocket::duplicate() {
   Descriptor copy(::fcntl(listener_.native_handle(), F_DUPFD_CLOEXEC, 0));
-  if (!copy) throw_errno("cannot copy the store's socket");
+  if (!copy) throw_errno("cannot copy the rendezvous store's socket");
   return copy;
 }
 

@@ -31,7 +31,7 @@ Placement checked(const dsh_placement& given) {
     throw UsageError("it reports process " + std::to_string(given.process) + " of " +
                      std::to_string(given.process_count) + ", and " +
                      std::to_string(given.local_process) + " of " +
-                     std::to_string(given.local_count) + " on this node, which cannot be");
+                     std::to_string(given.local_count) + " on this node, which is impossible");
   }
   if (placement.host.empty() || placement.port < 1 || placement.port > kLastPort) {
     throw UsageError("it reports several processes, but no host and port where they can meet");

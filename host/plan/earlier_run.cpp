@@ -84,7 +84,8 @@ EarlierRun::EarlierRun(const Request& request, const Plan& draft, const Placemen
     warnings_.push_back(
         "this restarted job begins a new run, since its unfinished one has other settings; "
         "--config " +
-        shell_quote((others.front() / kConfigFile).string()) + " alone goes on with that");
+        shell_quote((others.front() / kConfigFile).string()) +
+        ", with no other options, resumes the unfinished one");
   }
 }
 

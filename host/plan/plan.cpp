@@ -153,8 +153,8 @@ fs::path intended_run_directory(const Plan& plan) {
   if (!placement.job_id.empty()) return job_directory(plan, placement);
   if (placement.process_count > 1) {
     throw UsageError(
-        "this job has several processes but no id to name a directory; pass --run-dir, the same "
-        "for all and on a file system that they share");
+        "this job has several processes, but no job id from which to name their run directory; "
+        "pass --run-dir, the same for all and on a file system that they share");
   }
   const std::time_t now = std::time(nullptr);
   std::tm local{};

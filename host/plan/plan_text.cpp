@@ -68,7 +68,7 @@ std::string describe_plan(const Plan& plan) {
                                 << choice.file->path.string() << '\n';
   }
   row("ranks") << plan.topology.world_size() << '\n';
-  row("threads") << plan.settings.text("threads") << " a rank\n";
+  row("threads") << plan.settings.text("threads") << " per rank\n";
   row("run directory") << intended_run_directory(plan).string() << '\n';
   if (std::ranges::any_of(plan.plugins, &Manifest::cluster, &Choice::manifest)) {
     out << "The scheduler was not asked; it may change the ranks, strategy and run directory.\n";

@@ -1,5 +1,7 @@
 #include "host/plan/settings.hpp"
 
+#include <map>
+
 #include "core/job/resume_from.hpp"
 #include "host/base/error.hpp"
 #include "host/config/command_line.hpp"
@@ -66,6 +68,21 @@ std::string advise_loading(const std::string& key, const Selection& selection,
 
 bool names_a_path(const std::string& resume) {
   return !resume.empty() && ResumeFrom(resume).is_path();
+}
+
+// What stands for an option of Lightning's whose name is nothing like dshost's.
+std::string advise_translating(const std::string& key) {
+  static const std::map<std::string, std::string> kCounterparts{
+      {"gpus", "--devices N"},
+      {"strategy", "--plugin NAME, as in --plugin ddp"},
+      {"learning-rate", "--optim.lr"},
+      {"accumulate-grad-batches", "--accumulate"},
+      {"gradient-clip-val", "--clip-norm"},
+      {"val-check-interval", "--val-every"},
+      {"default-root-dir", "--run-dir"},
+      {"ckpt-path", "--resume PATH"}};
+  const auto found = kCounterparts.find(canonical(key));
+  return found == kCounterparts.end() ? "" : "; use " + found->second;
 }
 
 std::string help_topic(const std::string& key, const Selection& selection) {
@@ -160,6 +177,7 @@ void Settings::refuse_unknown_keys(const Layers& layers, const Selection& select
       Names candidates = is_flag ? flag_names("") : Names{"model", "plugin", "no-plugin"};
       append(candidates, accepted_keys_);
       std::string advice = advise_loading(key, selection, registry);
+      if (advice.empty() && is_flag) advice = advise_translating(key);
       if (advice.empty()) {
         advice = suggest(key, candidates,
                          "; `dshost help" + help_topic(key, selection) + "` lists the options",

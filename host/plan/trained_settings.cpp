@@ -109,7 +109,7 @@ void refuse_forgotten_settings(const Selection& selection, const Registry& regis
   }
   if (forgotten.empty()) return;
   throw UsageError(
-      "the weights of --init-from were not trained with these defaults:" + forgotten +
+      "the weights of --init-from were trained with other values than these defaults:" + forgotten +
       "\nGive each of these options the value that you mean, or pass --allow-changes.");
 }
 

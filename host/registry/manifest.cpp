@@ -274,7 +274,8 @@ DeclaredFile read_file_entry(const json& object, const Manifest& manifest, bool 
                     .path = fields.text("path"),
                     .index = fields.text("index"),
                     .sign = fields.text("sign")};
-  if (is_dshosts_own(name)) invalid(fields.path("path"), "is dshost's own; choose another");
+  if (is_dshosts_own(name))
+    invalid(fields.path("path"), "names one of dshost's own files; choose another");
   if (std::ranges::count(manifest.files, name, &DeclaredFile::path) > 0) {
     invalid(fields.path("path"), "appears twice");
   }

@@ -85,15 +85,17 @@ template <class Number>
 Number checked(const Option& option, std::string_view text, std::optional<Number> number,
                const char* expected) {
   if (!number && text.find(',') != std::string_view::npos) {
-    throw UsageError(shown(option, text) +
-                     " has a comma; write a decimal point and no separators, as in 0.5 or 1000");
+    const bool is_count = option.type == OptionType::kInt && !option.takes_share;
+    throw UsageError(shown(option, text) + " has a comma; write " +
+                     (is_count ? "one whole number without separators, as in 2 or 1000"
+                               : "a decimal point and no separators, as in 0.5 or 1000"));
   }
   if (!number) throw UsageError(shown(option, text) + " is not " + expected);
   if (option.min && static_cast<double>(*number) < *option.min) {
-    throw UsageError(shown(option, text) + " is too small; the least is " + to_text(*option.min));
+    throw UsageError(shown(option, text) + " is too small; the minimum is " + to_text(*option.min));
   }
   if (option.max && static_cast<double>(*number) > *option.max) {
-    throw UsageError(shown(option, text) + " is too large; the most is " + to_text(*option.max));
+    throw UsageError(shown(option, text) + " is too large; the maximum is " + to_text(*option.max));
   }
   return *number;
 }
@@ -120,7 +122,7 @@ Value parse_value(const Option& option, std::string_view text, const fs::path& f
       }
       if (const auto share = read_share(option, text)) return *share;
       return checked(option, text, read_integer(text),
-                     "a whole number that fits in 64 bits, or a share between 0 and 1");
+                     "a whole number that fits in 64 bits, or a fraction between 0 and 1");
     case OptionType::kFloat:
       return checked(option, text, read_whole<double>(text), "a finite number");
     case OptionType::kDuration:

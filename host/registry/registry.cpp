@@ -158,10 +158,19 @@ PluginRef Registry::find(const std::string& reference) const {
 PluginRef Registry::get(const std::string& reference, std::optional<Kind> kind) const {
   PluginRef file = find(reference);
   if (!file) {
-    const std::string listing = "; `dshost plugins" + (kind ? " --kind " + name_of(*kind) : "") +
-                                "` lists them, and --plugin-dir adds a folder";
-    throw UsageError("unknown " + (kind ? name_of(*kind) : "plugin") + " " + quote(reference) +
-                     suggest(reference, names(kind), listing));
+    const std::string unknown =
+        "unknown " + (kind ? name_of(*kind) : "plugin") + " " + quote(reference);
+    // The nearest name to "gpu" is "cpu", which is the opposite of what was meant.
+    if (kind == Kind::kAccelerator && reference == "gpu")
+      throw UsageError(unknown + "; did you mean cuda?");
+    std::string listing = "; `dshost plugins" + (kind ? " --kind " + name_of(*kind) : "") +
+                          "` lists them, and --plugin-dir adds a folder";
+    if (kind == Kind::kModel) {
+      listing +=
+          ". A Python model is given as FILE.py:NAME, a config file with --config, and a run with "
+          "--config RUN/config.json";
+    }
+    throw UsageError(unknown + suggest(reference, names(kind), listing));
   }
   if (!file->problem.empty()) throw UsageError(file->problem);
   const Kind actual = file->manifest.kind;

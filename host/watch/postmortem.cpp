@@ -67,8 +67,8 @@ Failure explain_vanishing(const RankEnd& end) {
   report += " " + whereabouts(end);
   if (end.signal == SIGKILL) {
     report +=
-        "\n  If nobody killed it, the out-of-memory killer did (see dmesg): lower --batch-size or "
-        "ask for more memory";
+        "\n  Unless somebody killed it, it probably ran out of memory (see dmesg): lower "
+        "--batch-size or ask for more memory";
   } else if (end.signal == 0 && !end.returned) {
     report += "\n  A plugin or a library called exit, where it should return an error";
   }

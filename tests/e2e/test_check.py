@@ -254,7 +254,7 @@ def test_the_help_names_the_very_checks_that_are_made():
         ("./absent.so", "no file './absent.so'"),
         ("flawd", "did you mean flawed"),
         ("flawed toy", "--subject"),
-        ("toy --subject toy", "its own subject"),
+        ("toy --subject toy", "is itself a model"),
         ("flawed --only resum", "did you mean resume"),
         ("flawed --only agreement", "for strategies"),
         ("flawed --flawed.flow x", "flawed.flaw"),

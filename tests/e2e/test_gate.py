@@ -81,7 +81,7 @@ def test_a_process_with_another_run_directory_is_not_admitted(start, tmp_path):
     [secret] = tmp_path.glob("run/logs/.pass-*")
     assert stat.S_IMODE(secret.stat().st_mode) == 0o600
     stranger = start(1, "--max-steps", 2, "--timeout", 0.2, directory="other")
-    assert "it has left no key in" in finish(stranger, 1)
+    assert "it has not written its connection key to" in finish(stranger, 1)
 
     for launcher in [start(1, "--max-steps", 2), first]:
         finish(launcher, 0)

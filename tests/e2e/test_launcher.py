@@ -59,7 +59,7 @@ def training(start, tmp_path):
         ("fail", "the kettle is empty"),
         ("abort", "SIGABRT"),
         ("segfault", "SIGSEGV"),
-        ("kill", "out-of-memory killer"),
+        ("kill", "it probably ran out of memory"),
         ("exit", "exited unexpectedly with status 0"),
     ],
 )

@@ -210,7 +210,7 @@ def test_a_whole_warm_up_is_recorded_as_a_whole_number(given, written):
 
 
 def test_a_warm_up_is_a_count_or_a_share():
-    assert "a share between 0 and 1" in dshost("toy", "--sched.warmup=1.5", status=2).stderr
+    assert "a fraction between 0 and 1" in dshost("toy", "--sched.warmup=1.5", status=2).stderr
 
 
 def test_a_share_of_an_unknown_length_is_refused(tmp_path):

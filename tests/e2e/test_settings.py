@@ -133,7 +133,7 @@ def test_an_empty_section_is_harmless_for_a_plugin_of_the_run(tmp_path):
     ("name", "text", "words"),
     [
         ("c.yaml", "seed: 1\noptim:\n  lr: 0,5", ":3: optim.lr: '0,5' has a comma"),
-        ("c.yaml", "\nbatch_size: 0", ":2: batch_size: '0' is too small; the least is 1"),
+        ("c.yaml", "\nbatch_size: 0", ":2: batch_size: '0' is too small; the minimum is 1"),
         (
             "c.yaml",
             "\nmax_step: 1",

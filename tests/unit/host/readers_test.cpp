@@ -102,7 +102,7 @@ TEST(Manifest, AFileIsOnePlainNameThatDshostDoesNotUse) {
        {".", "..", kRunIdFile, kLockFile, kConfigFile, kSummaryFile, kModelFile,
         kPredictedTensorsFile, kPredictedTextsFile, kCheckpointsFolder, kLogsFolder,
         kSetAsideFolder, kCheckpointManifestFile, "site-defaults.json", "test"}) {
-    EXPECT_REFUSED(file_entry(path), "is dshost's own") << path;
+    EXPECT_REFUSED(file_entry(path), "names one of dshost's own files") << path;
   }
   EXPECT_REFUSED(file_entry("a", R"("kind": "log"}, {"path": "a", "kind": "log")"),
                  "appears twice");
@@ -142,7 +142,7 @@ TEST(Values, IntegersAreWholeTokensInRange) {
        {"", " 1", "1x", "1.5", "1.000", "0x10", "+-1", "1e30", "nan", "9223372036854775808"}) {
     EXPECT_REFUSED(parse_value(option, text), "not a whole number") << text;
   }
-  EXPECT_REFUSED(parse_value(option, "-6"), "the least is -5");
+  EXPECT_REFUSED(parse_value(option, "-6"), "the minimum is -5");
 }
 
 TEST(Values, FloatsAreFiniteAndSurviveTheirText) {
