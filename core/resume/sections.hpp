@@ -1,4 +1,4 @@
-// The sections of a checkpoint. docs/checkpoints.md says what each holds.
+// The sections of a checkpoint. docs/reference/checkpoints.md says what each holds.
 #pragma once
 
 #include <cstdint>

@@ -24,7 +24,7 @@ def copy_of(name, directory):
 
 
 def joined_by_hand(checkpoint):
-    """The model section, read as docs/checkpoints.md describes it."""
+    """The model section, read as docs/reference/checkpoints.md describes it."""
     pieces = {}
     for file in checkpoint.glob("model*.safetensors"):
         for key, tensor in load_file(file).items():

@@ -1,4 +1,4 @@
-"""Config files as people and their tools write them, and the examples of docs/settings.md."""
+"""Config files as people and their tools write them, and the examples of the reference."""
 
 import csv
 import json
@@ -157,7 +157,7 @@ def test_an_error_gives_file_line_key_and_cause(tmp_path, name, text, words):
 @pytest.mark.parametrize("page", ["settings.md", "command-line.md"])
 def test_the_manuals_examples_print_what_it_says(tmp_path, page):
     """A block whose first line is a file's name is that file. In a console, `...` is any lines."""
-    text = (ROOT / "docs" / page).read_text()
+    text = (ROOT / "docs/reference" / page).read_text()
     env = environment(PATH=f"{BUILD / 'bin'}{os.pathsep}{os.environ['PATH']}")
     commands = 0
     for language, block in re.findall(r"^```(\w*)\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
