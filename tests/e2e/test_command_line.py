@@ -110,7 +110,7 @@ def test_dry_run_prints_the_plan(tmp_path):
     rows = [line.split() for line in plan.splitlines()]
     assert ["strategy", "ddp", str(PLUGINS / "ddp.so")] in rows
     assert ["ranks", "3"] in rows
-    assert ["threads", "5", "a", "rank"] in rows
+    assert ["threads", "5", "per", "rank"] in rows
     assert f"{tmp_path}/runs/toy/" in plan
 
 

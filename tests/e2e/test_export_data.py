@@ -130,7 +130,7 @@ UNFIT = {
     "neighbours": (after(lambda x, y: (0.7 * x + 0.3 * x.roll(1, 0), y)), f"'0' {MIXES}"),
     "timm's mixup": (after(Mixup(num_classes=3, prob=0.5)), MIXES),
     "random negatives": (after(lambda x, y: (x, x[torch.randperm(len(x))])), f"'1' {MIXES}"),
-    "dropped samples": (after(lambda x, y: x[y < 2]), "a row a sample"),
+    "dropped samples": (after(lambda x, y: x[y < 2]), "one row per sample"),
     "left padding": (of_lines(lambda x: pad_sequence(x, True, 0, "left")), PADS),
     "cut to the shortest": (
         of_lines(lambda lines: torch.stack([x[: min(map(len, lines))] for x in lines])),
@@ -183,7 +183,7 @@ def masked_lines():
     [
         (lambda: DataLoader(Noisy(), 4), "data set draws '0' at random"),
         (lambda: DataLoader(Noisy(), 4, num_workers=1), "data set draws '0' at random"),
-        (lambda: DataLoader(Stream(lambda: X + random.random()), 4), "other samples in each pass"),
+        (lambda: DataLoader(Stream(lambda: X + random.random()), 4), "other samples in each epoch"),
         (masked_lines, "collate_fn draws 'input_ids' at random"),
     ],
 )
@@ -286,7 +286,7 @@ def test_a_users_own_data_is_neither_used_nor_touched(tmp_path, name):
     own = tmp_path / name
     own.parent.mkdir(exist_ok=True)
     save_file({"x": X}, own)
-    with pytest.raises(Refusal, match="not marked as an export's own"):
+    with pytest.raises(Refusal, match="no earlier export wrote it"):
         write_data({"train": [-X]}, tmp_path)
     assert list(tmp_path.rglob("*.*")) == [own]
     assert load_file(own)["x"].equal(X)

@@ -133,7 +133,7 @@ def test_projects_train_sharded_as_they_do_whole(name, strategy, tmp_path):
 
 
 def test_an_optimizer_that_needs_whole_weights_is_not_sharded(tmp_path):
-    with pytest.raises(Raised, match="LBFGS is not known to treat each element by itself"):
+    with pytest.raises(Raised, match="LBFGS is not known to update each element independently"):
         on_ranks(
             2, train_project, "lbfgs_ridge", "dshost", tmp_path, 2, strategy="deepspeed_stage_1"
         )

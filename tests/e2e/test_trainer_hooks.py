@@ -307,7 +307,7 @@ class TakesItsOwnBatches(Classifier):
         (Classifier, {"strategy": "xla"}, "strategy='xla'"),
         (Classifier, {"strategy": L.strategies.DDPStrategy(ddp_comm_hook=print)}, "ddp_comm_hook"),
         (Classifier, {"callbacks": lambda: [L.callbacks.BatchSizeFinder()]}, "BatchSizeFinder"),
-        (Classifier, {"options": ["--max-steps", "3"]}, "give the Trainer max_steps"),
+        (Classifier, {"options": ["--max-steps", "3"]}, "use the Trainer's argument max_steps"),
         (Classifier, {"options": ["--optim.name", "sgd"]}, "configure_optimizers"),
         (Classifier, {"options": ["--ckpt.evry", "3"]}, "ckpt.every"),
     ],

@@ -138,7 +138,9 @@ def test_a_crash_a_refusal_or_a_nan_loss_ends_only_its_trial(tmp_path):
 def test_an_error_of_every_trial_ends_the_search_and_frees_its_directory(tmp_path):
     directory = tmp_path / "s"
     refused = search(directory, RATES, ("--trials", 50), (*TOY, "--optim.freeze", "x*"), status=2)
-    assert "x*" in refused.stderr.partition("dshost-tune: error: every trial fails alike")[2]
+    assert (
+        "x*" in refused.stderr.partition("dshost-tune: error: every trial fails in the same way")[2]
+    )
     assert len(Search(directory / "set-aside" / "search-1").trials) == 3
 
     refused = search(directory, RATES, ("--trials", 50, "--metric", "val_loss"), status=2)
@@ -147,7 +149,7 @@ def test_an_error_of_every_trial_ends_the_search_and_frees_its_directory(tmp_pat
 
     no_data = ("fashion_mnist", "--model.data", tmp_path / "nowhere")
     failed = search(directory, RATES, ("--trials", 50), no_data, status=1)
-    assert "nowhere" in failed.stderr.partition("every trial fails alike")[2]
+    assert "nowhere" in failed.stderr.partition("every trial fails in the same way")[2]
 
 
 def test_a_trial_killed_from_outside_goes_on_from_its_checkpoint(tmp_path):

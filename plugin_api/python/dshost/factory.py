@@ -18,7 +18,9 @@ def load_factory(reference: str) -> Any:
     path = Path(file).absolute()
     spec = importlib.util.spec_from_file_location(path.stem, path) if path.is_file() else None
     if spec is None or spec.loader is None:
-        problem = f"{file} is no Python file" if file else f"'{reference}' names no factory"
+        problem = (
+            f"{file} is not a Python file" if file else f"'{reference}' names no class or function"
+        )
         raise UsageError(f"{problem}\nWrite FILE.py:FACTORY, such as model.py:MyModule.")
     module = importlib.util.module_from_spec(spec)
     sys.path.insert(0, str(path.parent))  # its neighbours, as `python FILE.py` finds them

@@ -25,7 +25,7 @@ def prefix() -> Path:
     if program is None:
         raise UsageError(
             "this package came without dshost's runtime, and there is no `dshost` on PATH; "
-            "docs/installing.md says how to install it"
+            "install dshost's wheel or one of its system packages"
         )
     return Path(program).resolve().parents[1]
 

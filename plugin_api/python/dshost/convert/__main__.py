@@ -16,10 +16,21 @@ def main() -> int:
         "`dshost --init-from`. It runs no code from the file.",
         allow_abbrev=False,
     )
-    parser.add_argument("checkpoint", type=Path)
-    parser.add_argument("-o", "--output", type=Path, required=True, metavar="WEIGHTS.safetensors")
-    parser.add_argument("--key", help="the entry that holds the weights (state_dict or model)")
-    parser.add_argument("--prefix", default="", help="keep only names that begin so, and drop it")
+    parser.add_argument("checkpoint", type=Path, help="the .ckpt or .pt file to read")
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        required=True,
+        metavar="WEIGHTS.safetensors",
+        help="the file to write",
+    )
+    parser.add_argument(
+        "--key", help="the file's key that holds the weights (default: state_dict or model)"
+    )
+    parser.add_argument(
+        "--prefix", default="", help="keep only the names with this prefix, and remove it from them"
+    )
     options = parser.parse_args()
     try:
         from dshost.convert.state_dicts import ConversionError, convert
@@ -37,7 +48,7 @@ def main() -> int:
         return 1
     if left_out:
         _say(f"left out: {', '.join(left_out)}")
-    _say(f"wrote the weights to {options.output}; optimizer state and progress are not carried")
+    _say(f"wrote the weights to {options.output}; optimizer state and progress are not included")
     return 0
 
 

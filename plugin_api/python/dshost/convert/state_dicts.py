@@ -79,7 +79,10 @@ def convert(path: Path, output: Path, key: str | None = None, prefix: str = "") 
     if output.suffix != ".safetensors":
         raise ConversionError(f"the output, {output}, must end in .safetensors.")
     tensors, left_out = {}, []
-    with path.open("rb") as file, _failing_as(f"{path} is damaged, or is no file of torch.save"):
+    with (
+        path.open("rb") as file,
+        _failing_as(f"{path} is damaged, or was not written by torch.save"),
+    ):
         saved = TorchFile(file)
         entries = _find_state_dict(path, saved.content, key)
         for saved_name, value in entries.items():

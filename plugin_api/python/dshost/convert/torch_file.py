@@ -32,7 +32,7 @@ def _dtype(named: Record) -> torch.dtype:
     is_storage = name.endswith("Storage")
     dtype = torch.serialization.StorageType(name).dtype if is_storage else vars(torch)[name]
     if not isinstance(dtype, torch.dtype):
-        raise ValueError(f"{named.name} is no type of number")
+        raise ValueError(f"{named.name} is not a numeric type")
     return dtype
 
 

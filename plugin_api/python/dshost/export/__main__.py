@@ -33,18 +33,23 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("factory", metavar="FILE.py:FACTORY")
-    add("-o", "--output", required=True, metavar="MODEL.pt2")
-    add("--data", metavar="DIR", help="also write the data loaders' samples there")
+    add("factory", metavar="FILE.py:FACTORY", help="the model, such as model.py:MyModule")
+    add("-o", "--output", required=True, metavar="MODEL.pt2", help="the file to write")
+    add("--data", metavar="DIR", help="also write the data loaders' samples to this folder")
     add(
         "--precision",
         dest="precisions",
         action="append",
         choices=("fp32", "bf16", "fp16"),
-        help="repeatable; the first is the run's default (fp32)",
+        help="a precision to compile for; repeatable, and runs use the first (default: fp32)",
     )
-    add("--device", choices=("cpu", "cuda"), help="what will train it (cpu)")
-    add("--cpu", metavar="LEVEL", help="x86-64-v2, -v3 or -v4 (the highest that this machine has)")
+    add("--device", choices=("cpu", "cuda"), help="the device to compile for (default: cpu)")
+    add(
+        "--cpu",
+        metavar="LEVEL",
+        help="the instruction set to compile for: x86-64-v2, -v3 or -v4 (default: the highest that "
+        "this machine has)",
+    )
     add(
         "--set",
         type=_setting,
@@ -57,10 +62,10 @@ def _parser() -> argparse.ArgumentParser:
         "--ignore",
         action="append",
         metavar="HOOK",
-        help="go without this hook, or with --data without fresh 'augmentation' or the "
-        "'sampler'; repeatable",
+        help="export without this Lightning hook; with --data, 'augmentation' stores one random "
+        "draw of each sample, and 'sampler' drops the loader's sampler; repeatable",
     )
-    add("--verbose", action="store_true", help="show the traceback of a refusal")
+    add("--verbose", action="store_true", help="show the traceback of an error")
     return parser
 
 

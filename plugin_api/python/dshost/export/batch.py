@@ -68,7 +68,7 @@ def tensors_of(batch: Any, axes: Axes | None = None) -> dict[str, Tensor]:
     if len(counts) != 1 or 0 in counts:
         shapes = ", ".join(f"{name} {shape}" for name, shape in shapes_of(batch).items())
         raise Refusal(
-            f"a batch's tensors must each have a row a sample, but it holds {shapes or 'none'}",
+            f"a batch's tensors must each have one row per sample, but it holds {shapes or 'none'}",
             "Collate samples into a tuple or dict of tensors, padded, with the samples first. "
             "Compute what belongs to the whole batch in the step, or keep it in a buffer.",
         )

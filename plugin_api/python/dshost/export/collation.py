@@ -90,7 +90,7 @@ class Collation:
         if (rows := len(next(iter(tensors.values())))) != len(samples):
             raise self._refusal(
                 f"makes {rows} rows of {len(samples)} samples",
-                "Keep a row a sample, and leave out bad samples in the data set.",
+                "Keep one row per sample, and leave out bad samples in the data set.",
             )
         return tensors
 

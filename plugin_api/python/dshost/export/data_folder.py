@@ -30,8 +30,8 @@ def _refuse_foreign_data(folder: Path) -> None:
             foreign.append(file)
         if foreign:
             raise Refusal(
-                f"dshost would take {foreign[0]} for the {split} data, and it is not marked as an "
-                "export's own",
+                f"dshost would take {foreign[0]} for the {split} data, and no earlier export "
+                "wrote it",
                 "Move it away or delete it, or name another folder with --data.",
             )
 

@@ -163,7 +163,7 @@ class _Reader:
         if sampling.draws_afresh:
             raise Refusal(
                 f"the {self._split} loader's {name} draws other samples in each epoch, but --data "
-                "would store one draw for good",
+                "would store one draw for all epochs",
                 "Use shuffle=True, or a WeightedRandomSampler with replacement, which is kept.",
             )
         if sampling.groups:
@@ -198,7 +198,7 @@ class _Reader:
             digest += _digest(samples)
             sizes.append(len(samples))
         if "augmentation" not in self._ignore and digest != sum(map(_digest, one_pass())):
-            self._give_up_augmentation("loader gives other samples in each pass")
+            self._give_up_augmentation("loader gives other samples in each epoch")
         return sizes
 
     def _spool_ready_batches(self) -> None:
@@ -211,7 +211,7 @@ class _Reader:
             raise Refusal(
                 f"the {self._split} loader's batch_size is {stated}, but its first batch has "
                 f"{sizes[0]} rows",
-                "Give a row a sample, in the first dimension, or use a plain DataLoader.",
+                "Give one row per sample, in the first dimension, or use a plain DataLoader.",
             )
         rows = "whose first dimension must count samples and not time"
         if not are_even(sizes):

@@ -43,7 +43,9 @@ def _check_request(
     output: Path, precisions: Sequence[str], device: str, splits: Iterable[str]
 ) -> None:
     if output.suffix != ".pt2" or output.is_dir():
-        raise Refusal(f"dshost would not take {output} for a model", "Name a file MODEL.pt2.")
+        raise Refusal(
+            f"dshost would not take {output} for a model", "Give the file the suffix .pt2."
+        )
     if not (output.parent.is_dir() and os.access(output.parent, os.W_OK)):
         raise Refusal(f"cannot write to the folder {output.parent}", "Make it, or name another.")
     if not precisions or not set(precisions) <= PRECISIONS.keys():

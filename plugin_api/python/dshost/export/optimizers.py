@@ -73,14 +73,14 @@ def _rules(source: Source, weights: list[Weight], settings: Settings) -> list[_R
     rules: list[_Rule] = []
     for group, schedule in zip(optimizer.param_groups, schedules, strict=True):
         if any(id(tensor) not in by_tensor for tensor in group["params"]):
-            problem = "the optimizer holds a tensor that is no parameter of the model"
+            problem = "the optimizer holds a tensor that is not a parameter of the model"
             raise Refusal(problem, "Make it an nn.Parameter of one of the modules.", line)
         members = [by_tensor[id(x)] for x in group["params"] if x.requires_grad]
         hyperparameters = _hyperparameters(_NAMES[type(optimizer)], group, line)
         own = _Rule(hyperparameters, schedule, base_rate(group), group["weight_decay"])
         if own.rate == 0 and any(schedule.factors):
-            problem = "a group starts at a rate of 0, which its scheduler raises"
-            raise Refusal(problem, "Give the optimizer the highest rate.", line)
+            problem = "a group starts at a learning rate of 0, which its scheduler raises"
+            raise Refusal(problem, "Give the optimizer the highest learning rate.", line)
         if not members or own.rate == 0:
             continue
         rule = next((rule for rule in rules if rule.admits(own)), own)

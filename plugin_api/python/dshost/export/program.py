@@ -108,7 +108,7 @@ class Program:
         self.predictions = list(result.predictions)
         for name, rows in result.predictions.items():
             if not isinstance(rows, Tensor) or rows.dim() == 0 or rows.shape[0] != samples:
-                problem = f"the prediction '{name}' is not a tensor with a row a sample"
+                problem = f"the prediction '{name}' is not a tensor with one row per sample"
                 raise self.refusal(problem, "Return such a tensor, or a dict of them.")
         return [rows.contiguous() for rows in result.predictions.values()]
 

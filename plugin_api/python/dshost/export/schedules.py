@@ -127,7 +127,7 @@ def _record(
             if others() != fixed:
                 problem = f"{type(scheduler).__name__} changes more than the learning rate"
                 raise Refusal(problem, "Pass cycle_momentum=False.", line)
-    log.info("recorded %d rates of %s", len(rates), type(scheduler).__name__)
+    log.info("recorded %d learning rates of %s", len(rates), type(scheduler).__name__)
     return [
         tuple(rate / (base_rate(group) or 1) for rate in column)
         for group, column in zip(groups, zip(*rates, strict=True), strict=True)

@@ -37,13 +37,18 @@ def parse_options(arguments: Sequence[str] | None) -> argparse.Namespace:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("train", nargs="+", type=Path, metavar="FILE", help="the training split")
-    add("--tokenizer", required=True, metavar="DIR", help="a model's folder, or its Hub name")
+    add("train", nargs="+", type=Path, metavar="FILE", help="the files to train on")
+    add(
+        "--tokenizer",
+        required=True,
+        metavar="DIR",
+        help="a Hugging Face model's folder or Hub name",
+    )
     add("-o", "--output", type=Path, metavar="DATA", help="the folder to write")
     for split, purpose in (
-        ("val", "the validation split"),
-        ("test", "the test split"),
-        ("predict", "prompts for the model to answer"),
+        ("val", "files for validation"),
+        ("test", "files for the test"),
+        ("predict", "files of prompts for the model to answer"),
     ):
         add(f"--{split}", nargs="+", action="extend", type=Path, metavar="FILE", help=purpose)
     add(
@@ -52,26 +57,33 @@ def parse_options(arguments: Sequence[str] | None) -> argparse.Namespace:
         const=1,
         type=_at_least(1),
         metavar="N",
-        help="print training document N (1) and mark its trained tokens; -o is then optional",
+        help="print training document N (default: 1) and mark the tokens that the loss covers; "
+        "-o is then optional",
     )
     add("--max-tokens", type=_at_least(2), metavar="N", help="cut longer documents to N tokens")
-    add("--workers", type=_at_least(1), metavar="N", help="processes (one for each core)")
+    add(
+        "--workers", type=_at_least(1), metavar="N", help="worker processes (default: one per core)"
+    )
 
     add = parser.add_argument_group("records").add_argument
     add(
         "--document",
         choices=("file", "paragraph", "line"),
-        help="what makes one document in plain text (file; for --predict, line)",
+        help="what makes one document in plain text (default: file; for --predict, line)",
     )
-    add("--text-field", metavar="NAME", help="the field that holds a text (text)")
-    add("--messages-field", metavar="NAME", help="the field that holds a chat (messages)")
+    add("--text-field", metavar="NAME", help="the field that holds a text (default: text)")
+    add("--messages-field", metavar="NAME", help="the field that holds a chat (default: messages)")
     add(
         "--prompt-field",
         action="append",
         metavar="NAME",
-        help="the field that holds a prompt (prompt); several are joined by a blank line",
+        help="the field that holds a prompt (default: prompt); several are joined by a blank line",
     )
-    add("--completion-field", metavar="NAME", help="the field that holds its answer (completion)")
+    add(
+        "--completion-field",
+        metavar="NAME",
+        help="the field that holds the prompt's answer (default: completion)",
+    )
 
     add = parser.add_argument_group("chats").add_argument
     add("--as-chat", action="store_true", help="put prompts and completions in the chat template")

@@ -137,10 +137,13 @@ def _parts_of(made: Any) -> dict[str, Any]:
         raise UsageError("the factory must return a module, or a dict with 'model'")
     if unknown := parts.keys() - {*_KEYS, *_FOR_EXPORT}:
         raise UsageError(
-            f"dshost cannot honour the factory's '{min(unknown)}'; its keys are {', '.join(_KEYS)}"
+            f"the factory's dict has the unknown key '{min(unknown)}'; "
+            f"its keys can be {', '.join(_KEYS)}"
         )
     if unknown := (parts.get("loaders") or {}).keys() - {"train", "val", "test", "predict"}:
-        raise UsageError(f"'{min(unknown)}' is no split; loaders are train, val, test and predict")
+        raise UsageError(
+            f"'{min(unknown)}' is not a split; name the loaders train, val, test or predict"
+        )
     return {key: value for key, value in parts.items() if value is not None}
 
 
@@ -149,7 +152,9 @@ def _make_trainer(
 ) -> Any:
     defaults = settings_as_arguments(made.get("settings", {})) | made.get("trainer", {})
     if own := defaults.keys() & {"accelerator", "devices", "num_nodes", "strategy", "precision"}:
-        raise UsageError(f"the factory's trainer has '{min(own)}', which the command line decides")
+        raise UsageError(
+            f"the factory's trainer has '{min(own)}', which only the command line sets"
+        )
     arguments = trainer_arguments(settings, defaults)
     device = torch.device(place.device)
     if precision := arguments.pop("precision", None):

@@ -40,7 +40,9 @@ class GuestOrigin:
         self.restore_process()
         refuse_trainer_settings(settings, self.order.trainer)
         if settings["invariant"] and not self.names_invariant:
-            raise UsageError("give --invariant to a dshost.Trainer as a flag, and not in a file")
+            raise UsageError(
+                "give --invariant to a dshost.Trainer in its `options`, and not in a config file"
+            )
         return self.order
 
     def restore_process(self) -> None:

@@ -53,11 +53,13 @@ def refuse_trainer_settings(settings: dict[str, Any], trainer: Any) -> None:
     others = {"seed": ("", 0), "global-batch-size": ("accumulate_grad_batches", None)}
     for name, (argument, default) in (_ARGUMENTS | others).items():
         if settings[name] != default:
-            instead = f"give the Trainer {argument}" if argument else "call seed_everything"
+            instead = (
+                f"use the Trainer's argument {argument}" if argument else "call seed_everything"
+            )
             raise UsageError(f"--{name} does not apply to a dshost.Trainer; {instead}")
     if settings["precision"] != precision_of(trainer):
         raise UsageError(
-            "--precision does not apply to a dshost.Trainer; give the Trainer precision"
+            "--precision does not apply to a dshost.Trainer; use the Trainer's argument precision"
         )
 
 
@@ -73,7 +75,7 @@ def loss_scaling_of(trainer: Any) -> list[str]:
     if scaler is None or not scaler.is_enabled():
         return []
     if (scaler.get_growth_factor(), scaler.get_backoff_factor()) != (2, 0.5):
-        raise UsageError("dshost cannot honour a GradScaler's growth_factor or backoff_factor")
+        raise UsageError("dshost does not support a GradScaler's growth_factor or backoff_factor")
     scale, window = scaler.get_scale(), scaler.get_growth_interval()
     return ["--loss-scale", str(scale), "--loss-scale-window", str(window)]
 

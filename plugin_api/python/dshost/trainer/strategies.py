@@ -62,15 +62,15 @@ def translate_strategy(arguments: dict[str, Any], flavour: Flavour) -> tuple[Par
     if type(given) is strategies.FSDPStrategy:
         return _from_fsdp(given), "auto"
     raise UsageError(
-        f"dshost cannot honour strategy={type(given).__name__}(...). Name a strategy by a string, "
-        "or give one of dshost's with options=['--plugin', NAME]"
+        f"dshost does not support strategy={type(given).__name__}(...). Name a strategy by a "
+        "string, or give one of dshost's with options=['--plugin', NAME]"
     )
 
 
 def _refuse(strategy: str, arguments: dict[str, Any]) -> None:
     for name, value in arguments.items():
         if value is not None and name not in _NEEDLESS:
-            raise UsageError(f"dshost cannot honour {strategy}({name}=...); leave it out")
+            raise UsageError(f"dshost does not support {strategy}({name}=...); leave it out")
 
 
 def _from_fsdp(given: Any) -> Parallelism:

@@ -37,7 +37,7 @@ class OnDshost(Base):
         **arguments: Any,
     ) -> None:
         if isinstance(options, str):
-            raise TypeError(f"`options` is a list of words, such as {options.split()}")
+            raise TypeError(f"`options` must be a list of words, such as {options.split()}")
         self.run_dir = run_dir
         self.options = [str(word) for word in options]
         # Lightning adds its default callbacks to the list that it is given.

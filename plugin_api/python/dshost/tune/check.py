@@ -82,8 +82,10 @@ def check_recorded(key: str, point: Point, settings: Settings, file: Path) -> No
     values = [value for each, value in settings.items() if re.fullmatch(spelling, canonical(each))]
     if not values:
         raise UsageError(
-            f"{file}: {key!r} cannot be searched: it is secret or for one invocation only, "
-            "and a search records every value"
+            f"{file}: {key!r} cannot be searched: it is a secret or applies to one invocation "
+            "only, and a search records every value"
         )
     if point[key] is None and "none" in values:
-        raise UsageError(f"{file}: {key!r} is text, which null cannot unset; choose a text")
+        raise UsageError(
+            f"{file}: {key!r} is a text option, which null cannot unset; give a string"
+        )

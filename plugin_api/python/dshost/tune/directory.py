@@ -82,19 +82,21 @@ class SearchDirectory:
         if not self.definition.exists():
             for taken in (self.trials, self.best, self.summary, self.path / "config.json"):
                 if taken.exists():
-                    raise UsageError(f"{taken} belongs to no search; choose another --dir")
+                    raise UsageError(f"{taken} is not part of a search; choose another --dir")
             return f"search-{uuid.uuid4().hex[:12]}"
         try:
             before = json.loads(self.definition.read_bytes())
             if before["format"] != FORMAT:
-                raise UsageError(f"{self.definition} is of another dshost-tune; use that one")
+                raise UsageError(
+                    f"{self.definition} was written by another release of dshost-tune; use that one"
+                )
             changes, name = list_changes(before, definition), str(before["name"])
         except (ValueError, KeyError, TypeError, AttributeError):
             raise UsageError(f"{self.definition} is damaged; choose another --dir") from None
         if changes:
             raise UsageError(
                 "\n  ".join([f"{self.path} holds a different search:", *changes])
-                + "\nTake the changes back to resume it, or choose another --dir"
+                + "\nUndo the changes to resume it, or choose another --dir"
             )
         return name
 

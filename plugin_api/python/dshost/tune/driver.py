@@ -138,7 +138,7 @@ def conclude(search: Search, command: Command, needs: Needs | None, tests: bool)
     if search.changes:
         raise UsageError(
             "\n  ".join(["a config file or plugin has changed under the search:", *search.changes])
-            + "\nTake the changes back, and run the same command to resume"
+            + "\nUndo the changes, and run the same command to resume"
         )
     search.display.say("stopped; run the same command to resume")
     return QUIT if search.signals.quit else STOPPED

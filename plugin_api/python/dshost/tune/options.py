@@ -51,45 +51,122 @@ def make_parser() -> Parser:
     parser = Parser(
         prog="dshost-tune",
         usage=USAGE,
-        description="Searches the options of a dshost run for the best validation.",
+        description="Searches for the hyperparameters that give a dshost run its best metric.",
         epilog=EPILOG,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     add = parser.add_argument_group("the search").add_argument
-    add("--space", type=path, required=True, metavar="FILE", help="what to vary, in JSON or YAML")
-    add("--dir", type=path, required=True, help="where the search and its trials are kept")
-    add("--trials", type=whole(1), metavar="N", help="how many in all; a grid's size by default")
-    add("--metric", default="val/loss", metavar="NAME", help="what to optimise (val/loss)")
-    add("--mode", choices=("min", "max"), help="whether lower or higher is better (min)")
-    add("--score", choices=("last", "best"), default="last", help="which validation counts (last)")
-    add("--sampler", choices=("tpe", "random", "grid"), default="tpe", help="(tpe)")
-    add("--seed", type=whole(0, 2**32), default=0, metavar="N", help="the sampler's (0)")
-    add("--pruner", choices=("asha", "none"), default="asha", help="(asha)")
+    add(
+        "--space",
+        type=path,
+        required=True,
+        metavar="FILE",
+        help="the options to vary and their distributions, in JSON or YAML",
+    )
+    add("--dir", type=path, required=True, help="the folder for the search and its trials")
+    add(
+        "--trials",
+        type=whole(1),
+        metavar="N",
+        help="the total number of trials; required unless --sampler is grid",
+    )
+    add(
+        "--metric",
+        default="val/loss",
+        metavar="NAME",
+        help="the validation metric to optimise (default: val/loss)",
+    )
+    add(
+        "--mode",
+        choices=("min", "max"),
+        help="whether a lower or a higher metric is better (default: min)",
+    )
+    add(
+        "--score",
+        choices=("last", "best"),
+        default="last",
+        help="whether a trial's last or best validation is its score (default: last)",
+    )
+    add(
+        "--sampler",
+        choices=("tpe", "random", "grid"),
+        default="tpe",
+        help="how each trial's values are chosen (default: tpe)",
+    )
+    add(
+        "--seed",
+        type=whole(0, 2**32),
+        default=0,
+        metavar="N",
+        help="the sampler's random seed (default: 0)",
+    )
+    add(
+        "--pruner",
+        choices=("asha", "none"),
+        default="asha",
+        help="asha stops unpromising trials early, and none never does (default: asha)",
+    )
     add(
         "--grace",
         type=whole(1),
         default=1,
         metavar="N",
-        help="ASHA's first rung, in validations (1)",
+        help="validations before ASHA first compares trials (default: 1)",
     )
-    add("--reduction", type=whole(2), default=3, metavar="N", help="1 in N passes a rung (3)")
-    add("--storage", metavar="URL", help=f"Optuna's database, also ${VARIABLE} (SQLite in DIR)")
+    add(
+        "--reduction",
+        type=whole(2),
+        default=3,
+        metavar="N",
+        help="at each comparison, ASHA keeps the best 1 in N trials (default: 3)",
+    )
+    add(
+        "--storage",
+        metavar="URL",
+        help=f"Optuna's database (default: ${VARIABLE}, or SQLite in DIR)",
+    )
 
     add = parser.add_argument_group("how it runs; these may change on resuming").add_argument
-    add("--backend", choices=("optuna", "ray"), default="optuna", help="what runs trials (optuna)")
-    add("--ray-address", metavar="ADDRESS", help="a Ray cluster to join, also $RAY_ADDRESS")
-    add("--parallel", type=whole(1, 1000), default=1, metavar="N", help="trials at once (1)")
-    add("--cpus-per-trial", type=whole(1), metavar="N", help="(an equal share)")
-    add("--gpus-per-trial", type=whole(1, 1024), metavar="N", help="(one for each CUDA rank)")
+    add(
+        "--backend",
+        choices=("optuna", "ray"),
+        default="optuna",
+        help="optuna runs trials on this machine, and ray through Ray Tune (default: optuna)",
+    )
+    add("--ray-address", metavar="ADDRESS", help="the Ray cluster to join (default: $RAY_ADDRESS)")
+    add(
+        "--parallel",
+        type=whole(1, 1000),
+        default=1,
+        metavar="N",
+        help="how many trials run at once (default: 1)",
+    )
+    add(
+        "--cpus-per-trial",
+        type=whole(1),
+        metavar="N",
+        help="CPU cores for each trial (default: an equal share)",
+    )
+    add(
+        "--gpus-per-trial",
+        type=whole(1, 1024),
+        metavar="N",
+        help="GPUs for each trial (default: one per rank, if it uses CUDA)",
+    )
     add(
         "--gpu-free",
         type=share,
         default=0.9,
         metavar="X",
-        help="wait until this share of a GPU's memory is free (0.9)",
+        help="start a trial once this fraction of its GPUs' memory is free (default: 0.9)",
     )
-    add("--keep", type=whole(1), metavar="N", help="keep only the N best trials' checkpoints (all)")
+    add(
+        "--keep",
+        type=whole(1),
+        metavar="N",
+        help="keep only the N best trials' checkpoints (default: all)",
+    )
     add("--no-test", action="store_true", help="do not test the best trial")
     return parser
 

@@ -200,4 +200,4 @@ class Search:
         )
         is_enough = len(alike) >= LEAST_FAILURES and tried_every_choice
         if (is_enough or len(alike) >= self.plan.trials) and not any(t.values for t in self.trials):
-            self.hopeless = kind(f"every trial fails alike: {error}")
+            self.hopeless = kind(f"every trial fails in the same way: {error}")

@@ -19,21 +19,31 @@ START_SECONDS = 10
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="dshost-wandb",
-        description="Follows a live or finished run, or every trial of a search, into Weights & "
+        description="Sends a live or finished run, or every trial of a search, to Weights & "
         "Biases. Log in with `wandb login` or WANDB_API_KEY.",
         allow_abbrev=False,
     )
     add = parser.add_argument
     add("directory", metavar="RUN_DIR", type=Path, help="a run's directory, or a search's")
-    add("--project", help="by default WANDB_PROJECT, or dshost")
-    add("--entity", help="by default WANDB_ENTITY, or your own")
-    add("--group", help="by default the search's name, for its trials")
-    add("--name", help="by default the directory's; for a search, what trials' names begin with")
+    add("--project", help="the W&B project (default: $WANDB_PROJECT, or dshost)")
+    add("--entity", help="the W&B user or team (default: $WANDB_ENTITY, or you)")
+    add("--group", help="the W&B group (default: for a search's trials, the search's name)")
     add(
-        "--offline", action="store_true", help="write files for `wandb sync`, as WANDB_MODE may ask"
+        "--name",
+        help="the run's name, or for a search the prefix of its trials' names "
+        "(default: the directory's name)",
     )
-    add("--dir", type=Path, help="where W&B's files go; by default each run's directory")
-    add("--wait", action="store_true", help="wait for a run to begin, and go on until it finishes")
+    add(
+        "--offline",
+        action="store_true",
+        help="write files for `wandb sync`, as WANDB_MODE=offline does",
+    )
+    add("--dir", type=Path, help="the folder for W&B's files (default: each run's directory)")
+    add(
+        "--wait",
+        action="store_true",
+        help="wait for a run to begin, and follow it until it finishes",
+    )
     return parser.parse_args()
 
 

@@ -111,7 +111,7 @@ class Session:
         try:
             values = entry.values(self._files.media_index.parent)
         except (OSError, ValueError, KeyError, TypeError) as error:
-            say(f"warning: passing over {entry.media_key!r} at step {entry.step}: {error}")
+            say(f"warning: skipping {entry.media_key!r} at step {entry.step}: {error}")
             values = {"step": entry.step}
         self._ledger.add(entry.digest)
         self._run.log(values, step=len(self._ledger) - 1, commit=True)

@@ -165,7 +165,9 @@ class SharedStep(Optimization):
                 loss = loss if count == 1 else loss / count
                 self._hooks.call("on_before_backward", loss)
             elif self._gathers_weights():
-                raise refusal("a training_step that returns None in stage 3; use stage 2")
+                raise refusal(
+                    "a training_step that returns None under sharding stage 3; use stage 2"
+                )
             effects.loss = self._gradients.add(loss, run.module.backward, last, count)
         for at, parameter in enumerate(self._gradients.others):
             if parameter.requires_grad and parameter.grad is not None:

@@ -72,24 +72,25 @@ class Hooks:
         for name in _STEPS:
             if "dataloader_iter" in inspect.signature(getattr(self._run.module, name)).parameters:
                 raise UsageError(
-                    f"dshost cannot honour {name}(dataloader_iter), since it must know where the "
-                    "data stands in order to resume; take `batch` instead"
+                    f"dshost does not support {name}(dataloader_iter), since it must know the "
+                    "position in the data in order to resume; take `batch` instead"
                 )
         plugin = type(self._run.trainer.precision_plugin)
         for name in ("pre_backward", "backward", "post_backward", "optimizer_step"):
             if not self._run.flavour.owns(next(k for k in plugin.__mro__ if name in vars(k))):
                 raise UsageError(
-                    f"dshost cannot honour {plugin.__name__}.{name}; use the module's hooks "
+                    f"dshost does not support {plugin.__name__}.{name}; use the module's hooks "
                     "on_before_backward, backward, on_after_backward and optimizer_step"
                 )
         unshared = "_ddp_params_and_buffers_to_ignore"
         if self._run.place.world_size > 1 and getattr(self._run.module, unshared, None):
-            raise UsageError(f"dshost cannot honour {unshared}; all ranks have the same weights")
+            raise UsageError(f"dshost does not support {unshared}; all ranks have the same weights")
         for name, method in _SEARCHES.items():
             kind = self._run.flavour.get(f"callbacks.{name}")
             if any(isinstance(each, kind) for each in self._run.trainer.callbacks):
                 raise UsageError(
-                    f"dshost cannot honour the callback {name}; call Tuner(trainer).{method} first"
+                    f"dshost does not support the callback {name}; "
+                    f"call Tuner(trainer).{method} first"
                 )
 
     def _find(self, name: str, who: Who) -> list[Hook]:

@@ -43,9 +43,7 @@ class _Differentiated(torch.autograd.Function):
 
 
 def _refusal(reason: str) -> UsageError:
-    return UsageError(
-        f"--replay on is not possible with {reason}; docs/python.md says what it needs"
-    )
+    return UsageError(f"--replay on is not possible with {reason}; leave --replay out")
 
 
 class ReplayedStep:

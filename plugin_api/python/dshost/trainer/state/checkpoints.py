@@ -300,8 +300,8 @@ class Checkpoints:
             training.feed.set_epoch(trainer.current_epoch)
             training.enter_epoch()
             self._run.warn_once(
-                "this checkpoint does not say where the data stood, so the rest of its epoch "
-                "takes samples from the start of a new order"
+                "this checkpoint does not record the position in the data, so the rest of its "
+                "epoch takes samples from the start of a new order"
             )
 
     def begin(self) -> None:

@@ -111,10 +111,12 @@ def changes_between(before: Description, now: Description) -> str:
 def refuse_changes(run: Context, changes: str) -> None:
     if not changes:
         return
-    message = f"this run differs from the one that it resumes, in what alters the result:{changes}"
+    message = (
+        f"this run differs from the one that it resumes in ways that alter the result:{changes}"
+    )
     if run.rank.setting("allow-changes") != "true":
         raise UsageError(
             f"{message}\nPass --allow-changes to go on all the same, or use another run directory. "
-            "If the data is split at random, seed that."
+            "If the data is made or split at random, give that a fixed seed."
         )
     run.warn_once(message)

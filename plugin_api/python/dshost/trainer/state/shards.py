@@ -79,8 +79,9 @@ class Shards:
         """Cuts up whatever state it has for whole weights."""
         if type(optimizer) not in _ELEMENTWISE:
             raise UsageError(
-                f"sharding cuts weights anywhere, and {type(optimizer).__name__} is not known to "
-                "treat each element by itself; use ddp, or an optimizer such as AdamW or SGD"
+                f"sharding splits each parameter between ranks, and {type(optimizer).__name__} is "
+                "not known to update each element independently; use ddp, or an optimizer such as "
+                "AdamW or SGD"
             )
         for weight, part in self._slices.items():
             state = optimizer.state.pop(weight, None)

@@ -182,7 +182,7 @@ class Weights:
     def refuse_foreign_hooks(self) -> None:
         if any(parameter._post_accumulate_grad_hooks for parameter in self.trained):
             raise UsageError(
-                "dshost cannot honour register_post_accumulate_grad_hook under this strategy, "
+                "dshost does not support register_post_accumulate_grad_hook under this strategy, "
                 "which needs that hook itself; use register_hook, or on_after_backward"
             )
 
