@@ -1,4 +1,4 @@
-# Plugins to copy from; docs/models.md and docs/abi.md explain them. The folder also builds alone:
+# Plugins to copy from; see docs/guides/write-a-model.md. The folder also builds alone:
 #
 #   cmake -S . -B build -Ddshost_ROOT=PREFIX && cmake --build build
 if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)

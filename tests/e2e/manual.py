@@ -29,6 +29,7 @@ from markdown_it import MarkdownIt
 
 from harness import BUILD, ROOT, environment
 
+FULL = bool(os.environ.get("DSHOST_FULL_TESTS"))
 NEEDS = {"gpu", "cluster", "account", "network", "root"}
 
 
@@ -93,7 +94,10 @@ class Shell:
     def __init__(self, folder, **variables):
         self.state = folder / ".shell-state"
         self.folder = folder
+        # Several threads a rank are many times slower while other tests use the same cores.
+        (folder / ".site.yaml").write_text("threads: 1")
         installed = {
+            "DSHOST_SITE_DEFAULTS": str(folder / ".site.yaml"),
             "PATH": f"{BUILD / 'bin'}:{Path(sys.executable).parent}:{os.environ['PATH']}",
             "PYTHONPATH": str(ROOT / "plugin_api/python"),
             "PKG_CONFIG_PATH": str(BUILD / "share/pkgconfig"),
@@ -134,7 +138,7 @@ def follow(page, folder, **variables):
     for block in blocks_of(page):
         if block.file:
             (shell.folder / block.file).write_text(block.text)
-        if not block.is_command or ("slow" in block.tags and not os.getenv("DSHOST_FULL_TESTS")):
+        if not block.is_command or ("slow" in block.tags and not FULL):
             continue
         commands = commands_of(block)
         assert commands, f"{block.place} has no command"

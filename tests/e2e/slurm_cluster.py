@@ -17,6 +17,7 @@ from pathlib import Path
 import pytest
 
 from harness import DSHOST, ROOT, Run, environment, fit
+from manual import blocks_of, used_by
 
 SANDBOX = ROOT / "tests" / "slurm" / "sandbox"
 CANNOT_RUN_HERE = 77
@@ -46,9 +47,10 @@ PartitionName=urgent Nodes=ALL PriorityTier=2
 
 
 def documented_scripts():
-    """The batch script, and the same for a container."""
-    script, last_line = re.findall(r"```bash\n(.*?)```", (ROOT / "docs/slurm.md").read_text(), re.S)
-    return script, script[: script.index("\nsrun ") + 1] + last_line
+    """The batch script for the dshost command, and the same for a container."""
+    page = "docs/guides/slurm.md"
+    [script] = [block.text for block in blocks_of(page) if block.file == "train.sbatch"]
+    return [script[: script.index("\nsrun ") + 1] + line for line in used_by(__file__, page)]
 
 
 def wait_for(condition, seconds=240):

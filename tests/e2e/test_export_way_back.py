@@ -1,6 +1,4 @@
-"""Runs the way back into from_pretrained as docs/export.md gives it, with the real transformers."""
-
-import re
+"""Runs the way back into from_pretrained as the guide gives it, with the real transformers."""
 
 import lightning
 import pytest
@@ -10,10 +8,10 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 from dshost.export.weights import weights_of
 from exports import tool
-from harness import ROOT, fit
+from harness import fit
+from manual import used_by
 
-SECTION = (ROOT / "docs" / "export.md").read_text().partition("## The way back")[2]
-LOADING, SAVING = re.findall(r"^```python\n(.*?)^```", SECTION, re.MULTILINE | re.DOTALL)[:2]
+[WAY_BACK] = used_by(__file__, "docs/guides/export.md")
 IDS = torch.arange(24).view(4, 6)
 
 
@@ -39,7 +37,7 @@ def follow_the_manual(tmp_path, monkeypatch):
     def follow():
         monkeypatch.chdir(tmp_path)
         names = {"model": Wrapped()}
-        exec(LOADING + SAVING, names)
+        exec(WAY_BACK, names)
         return names["trained"]
 
     return follow

@@ -115,8 +115,8 @@ def test_no_installed_file_names_a_folder_of_this_machine(moved):
 def test_the_installed_manual_has_the_headers_and_examples_that_it_links_to(moved):
     targets = [
         page.parent / link
-        for page in (moved / "share/doc/dshost/docs").glob("*.md")
-        for link in re.findall(r"\]\((\.\./plugin[^)#]*)", page.read_text())
+        for page in (moved / "share/doc/dshost/docs").rglob("*.md")
+        for link in re.findall(r"\]\(((?:\.\./)+plugin[^)#]*)", page.read_text())
     ]
     assert len(targets) > 20
     assert [target for target in targets if not target.exists()] == []

@@ -1,12 +1,8 @@
-"""docs/llama.md's commands on SmolLM2, with the English chats of the ChatterBot corpus."""
+"""The guide to fine-tuning on SmolLM2, with the English chats of the ChatterBot corpus."""
 
 import json
-import os
 import re
-import shlex
-import sys
 from importlib.resources import files
-from subprocess import run as execute
 
 import pytest
 import torch
@@ -14,8 +10,9 @@ import yaml
 from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
-from harness import ROOT, Run, dshost, fit
+from harness import Run, fit
 from llamas import load_model, mean_loss
+from manual import follow
 from processes import launched, logged_step, run_until
 from tokenizing import Data, chat, tokenize, write_lines
 
@@ -35,21 +32,11 @@ def base():
     return snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=wanted)
 
 
-def test_the_three_commands_give_a_better_model_that_answers(tmp_path, base):
+def test_the_guide_gives_a_better_model_that_answers(tmp_path, base):
     (tmp_path / "base").symlink_to(base)
     write_lines(tmp_path / "chats.jsonl", real_chats())
-    write_lines(tmp_path / "questions.jsonl", [{"messages": chat("Are you ever sad?")}])
-    block = re.search(r"```sh\n(.*?)```", (ROOT / "docs/llama.md").read_text(), re.DOTALL)[1]
-    tokenizing, *commands = [shlex.split(line)[1:] for line in block.splitlines()]
-    package = os.environ | {"PYTHONPATH": str(ROOT / "plugin_api/python")}
-    execute(
-        [sys.executable, "-m", "dshost.tokenize", *tokenizing],
-        cwd=tmp_path,
-        env=package,
-        check=True,
-    )
-    for arguments in commands:
-        dshost(*arguments, cwd=tmp_path, timeout=1200)
+    follow("docs/guides/fine-tune.md", tmp_path)
+    assert (tmp_path / "merged/model.safetensors").exists()
 
     documents = Data(tmp_path / "data").documents()
     count, held = len(documents), len(documents) // 20
@@ -64,7 +51,7 @@ def test_the_three_commands_give_a_better_model_that_answers(tmp_path, base):
 
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "tuned/hf")
     asked = tokenizer.apply_chat_template(
-        chat("Are you ever sad?"), add_generation_prompt=True, return_tensors="pt"
+        chat("Who are you?"), add_generation_prompt=True, return_tensors="pt"
     )
     answer = model.generate(**asked, max_new_tokens=512)[0, asked.input_ids.shape[1] :]
     predicted = json.loads((tmp_path / "tuned/predict/predictions.jsonl").read_text())["text"]

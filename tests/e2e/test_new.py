@@ -1,39 +1,11 @@
 """`dshost new` writes projects that work, by the commands of their READMEs and of the manual."""
 
 import json
-import os
-import re
-import shlex
-import subprocess
 
 import pytest
 
-from harness import BUILD, ROOT, dshost, environment, fit
-
-
-def shell_blocks(page):
-    return re.findall(r"^```sh\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
-
-
-def shell(script, folder):
-    """With the build tree as the prefix, and without the tests' plugins."""
-    variables = environment(
-        PATH=f"{BUILD / 'bin'}{os.pathsep}{os.environ['PATH']}",
-        PKG_CONFIG_PATH=str(BUILD / "share" / "pkgconfig"),
-        DSHOST_PLUGIN_PATH="",
-        HOME=str(folder),
-    )
-    result = subprocess.run(
-        ["sh", "-e", "-c", script],
-        cwd=folder,
-        env=variables,
-        capture_output=True,
-        text=True,
-        timeout=3600,
-        check=False,
-    )
-    assert result.returncode == 0, f"{script}\n{result.stdout}\n{result.stderr}"
-    return result.stdout
+from harness import ROOT, Run, dshost, fit
+from manual import FULL, Shell, blocks_of, follow, used_by
 
 
 @pytest.mark.parametrize(
@@ -50,7 +22,7 @@ def test_a_project_is_the_template_under_its_name(tmp_path, kind, suffix):
 
 def test_the_callback_builds_with_one_line_and_counts_across_a_stop(tmp_path):
     dshost("new", "callback", "tick", cwd=tmp_path)
-    shell(shell_blocks(tmp_path / "tick" / "README.md")[0].splitlines()[0], tmp_path / "tick")
+    Shell(tmp_path / "tick").run(blocks_of(tmp_path / "tick/README.md")[0].text.splitlines()[0])
     plugin = tmp_path / "tick" / "tick.so"
     assert (
         json.loads(dshost("plugins", "tick", "--plugin-dir", plugin.parent, "--json").stdout)[0][
@@ -72,22 +44,22 @@ def test_the_model_learns_on_two_ranks_of_the_strategy(tmp_path):
 @pytest.mark.parametrize("kind", ["model", "strategy"])
 def test_the_commands_of_a_readme_work(tmp_path, kind):
     dshost("new", kind, "first-try", cwd=tmp_path)
-    printed = shell(
-        "".join(shell_blocks(tmp_path / "first-try" / "README.md")), tmp_path / "first-try"
-    )
+    printed = follow(tmp_path / "first-try/README.md", tmp_path / "first-try")
     assert " 0 failed, 0 skipped" in printed
 
 
+def test_the_guide_to_plugins_works(tmp_path):
+    follow("docs/guides/write-a-plugin.md", tmp_path, HOME=str(tmp_path))
+    if FULL:
+        with (tmp_path / "tick/CMakeLists.txt").open("a") as project:
+            project.writelines(used_by(__file__, "docs/guides/write-a-plugin.md"))
+        Shell(tmp_path / "tick").run("cmake -B build && ctest --test-dir build --no-tests=error")
+
+
 @pytest.mark.slow
-def test_the_commands_of_the_manual_work(tmp_path):
-    page = ROOT / "docs" / "plugins.md"
-    script = "".join(shell_blocks(page))
-    (lines,) = re.findall(r"^```cmake\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
-    script += f"echo {shlex.quote(lines)} >>CMakeLists.txt\n"
-    printed = shell(script + "cmake -B build && ctest --test-dir build --no-tests=error", tmp_path)
-    shown = re.findall(r"^ok  .*$", page.read_text(), re.MULTILINE)
-    assert shown
-    assert set(shown) <= set(printed.splitlines())
+def test_the_guide_to_models_works(tmp_path):
+    follow("docs/guides/write-a-model.md", tmp_path)
+    assert Run(tmp_path / "disc/run").series("val/accuracy")[-1] > 0.9
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from harness import ROOT, Run
 from lightning_modules import Classifier
 from lightning_runs import assert_same_bits, fit, on_ranks
+from manual import save_files, used_by
 from slurm_cluster import wait_for
 
 pytest_plugins = ["slurm_cluster"]
@@ -62,3 +63,28 @@ def test_a_signalled_job_is_requeued_and_ends_as_if_unbroken(cluster, start, opt
     assert "resuming from" in cluster.output
     unbroken = on_ranks(2, fit, "dshost", Classifier, devices=2, max_epochs=40)[0]
     assert_same_bits(load_file(directory / "model.safetensors"), unbroken["weights"])
+
+
+@pytest.mark.slow
+def test_the_guides_job_is_cancelled_and_resumes_when_submitted_again(cluster):
+    for page in ("docs/guides/lightning.md", "docs/guides/slurm.md"):
+        save_files(page, cluster.folder)
+    submit, cancel, submit_again = used_by(__file__, "docs/guides/slurm.md")[0].splitlines()
+    cluster.environment |= {
+        "PATH": f"{Path(sys.executable).parent}:{cluster.job_path}",
+        "PYTHONPATH": str(ROOT / "plugin_api/python"),
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+    run = Run(cluster.folder / "runs/cluster")
+
+    job = cluster.call(*submit.split()).split()[-1]
+    cluster.wait_for_steps(run)
+    cluster.call(*cancel.replace("JOB", job).split())
+    assert cluster.wait_for_stop(job) == "CANCELLED"
+    assert run.summary["status"] == "stopped"
+    stopped_at = run.summary["step"]
+
+    job = cluster.call(*submit_again.split()).split()[-1]
+    assert cluster.wait_for_stop(job) == "COMPLETED"
+    assert f"step-{stopped_at:08}" in (cluster.folder / f"slurm-{job}.out").read_text()
+    assert (run.summary["status"], run.summary["epoch"]) == ("finished", 100)

@@ -8,12 +8,13 @@ from pathlib import Path
 import pytest
 
 from harness import ROOT, fit
+from manual import used_by
 from slurm_cluster import TRAINING, assert_same, text_of, wait_for
 
 pytest_plugins = ["slurm_cluster"]
 
 SANDBOX_SETTINGS = {"SANDBOX_NODES": "3"}
-SCRIPT = re.search(r"```bash\n(.*?)```", (ROOT / "docs/faults.md").read_text(), re.S)[1]
+[SCRIPT] = used_by(__file__, "docs/guides/failed-run.md")
 INVARIANT = ["--invariant", "--global-batch-size=48"]
 LAST_NODE = "127.0.0.3"
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from harness import BUILD, Run, environment, fit, wait_until
+from manual import Shell, save_files, used_by
 from searches import (
     PATIENCE,
     RATES,
@@ -171,3 +172,11 @@ def test_population_based_training_hands_a_checkpoint_to_another_trial(tmp_path,
     assert good["steps"] == [10, 20]  # it was only paused
     assert poor["steps"] == ([10, 20] if restore == "everything" else [10, 10])
     assert poor["losses"][1] == pytest.approx(twin.series("val/loss")[0], rel=1e-12)
+
+
+def test_the_guides_own_tuner_finds_a_rate(tmp_path, env):
+    save_files("docs/guides/search.md", tmp_path)
+    [command] = used_by(__file__, "docs/guides/search.md")
+    variables = {name: value for name, value in env.items() if name not in {"PATH", *JOB}}
+    printed = Shell(tmp_path, HOME=str(tmp_path), **variables).run(command)
+    assert "{'optim.lr': 0." in printed

@@ -67,7 +67,7 @@ class LlamaShape:
 
 
 def write_documents(folder, lengths, vocabulary):
-    """Texts as docs/tokenizing.md gives them, each with a last token that is only a target."""
+    """Texts as dshost-tokenize writes them, each with a last token that is only a target."""
     sizes = torch.tensor(lengths) + 1
     tokens = likely_low_tokens(int(sizes.sum()), vocabulary)
     folder.mkdir(parents=True)

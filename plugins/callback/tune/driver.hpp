@@ -1,4 +1,4 @@
-// Rank 0's line to the program that runs the search. docs/tuning.md gives the protocol.
+// Rank 0's line to the program that runs the search. docs/reference/search.md gives the protocol.
 #pragma once
 
 #include <chrono>

@@ -1,4 +1,4 @@
-// Runs a model that dshost-export has compiled. docs/export.md describes it.
+// Runs a model that dshost-export has compiled. docs/reference/exported-models.md describes it.
 #include <ATen/Context.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/ones.h>

@@ -1,4 +1,4 @@
-// A data folder that dshost-tokenize has written; docs/tokenizing.md gives its format.
+// A data folder from dshost-tokenize; docs/reference/language-models.md gives its format.
 #pragma once
 
 #include <cstdint>

@@ -161,7 +161,7 @@ def export(
     settings: Settings | None = None,
     ignore: Collection[str] = (),
 ) -> Path:
-    """Writes `output`, a .pt2 file, or raises a Refusal. docs/export.md explains the arguments."""
+    """Writes `output`, a .pt2 file, or raises a Refusal. See docs/reference/exported-models.md."""
     path, loaders, settings = Path(output), dict(loaders or {}), _checked(settings or {})
     _check_request(path, precisions, device, loaders)
     processor = Processor.choose(cpu)
