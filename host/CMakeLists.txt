@@ -7,8 +7,9 @@ find_library(ZIP_LIBRARY zip REQUIRED)
 add_library(dshost_host STATIC commands.cpp listing.cpp)
 target_compile_definitions(dshost_host PRIVATE BOOST_DLL_USE_STD_FS)
 target_include_directories(dshost_host SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
+# Debian's libspdlog.so needs a newer C++ runtime than RHEL 9 has.
 target_link_libraries(dshost_host
-  PUBLIC dshost_internal spdlog::spdlog
+  PUBLIC dshost_internal spdlog::spdlog_header_only
   PRIVATE dshost_store dshost_version Boost::program_options ${XXHASH_LIBRARY} ${ZIP_LIBRARY}
     ${CMAKE_DL_LIBS})
 

@@ -32,6 +32,7 @@ foreach(binary IN LISTS binaries)
   set_target_properties(${binary} PROPERTIES BUILD_WITH_INSTALL_RPATH ON)
   target_link_options(${binary} PRIVATE LINKER:--disable-new-dtags)
 endforeach()
+add_subdirectory(rhel9)
 
 set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME runtime)
 # Links, since a search path into conda's prefix would also bring its OpenSSL, zlib and the rest.
@@ -66,6 +67,11 @@ endif()
 install(FILES man/dshost.1 DESTINATION share/man/man1)
 install(FILES completion/dshost.bash DESTINATION share/bash-completion/completions RENAME dshost)
 install(FILES ${PROJECT_SOURCE_DIR}/LICENSE DESTINATION share/doc/dshost RENAME copyright)
+# These libraries are compiled in.
+foreach(package libprotozero-dev libspdlog-dev nlohmann-json3-dev)
+  install(FILES /usr/share/doc/${package}/copyright DESTINATION share/doc/dshost
+    RENAME ${package}.copyright OPTIONAL)
+endforeach()
 install(FILES ${PROJECT_SOURCE_DIR}/README.md ${PROJECT_SOURCE_DIR}/CHANGELOG.md
   DESTINATION share/doc/dshost)
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/docs DESTINATION share/doc/dshost)

@@ -107,7 +107,7 @@ class Runtime(BuildHookInterface):  # type: ignore[type-arg]  # they differ betw
         build_data["shared_scripts"][str(prefix / "bin/dshost-srun")] = "dshost-srun"
         build_data["pure_python"] = False
         # Any Python, since dshost compiles its bridge again for another one. Not manylinux, since
-        # the libraries of SHARED_WITH_PYTHON are the system's.
+        # libcurl and OpenSSL are the system's.
         build_data["tag"] = f"py3-none-{sysconfig.get_platform().replace('-', '_')}"
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:

@@ -71,7 +71,7 @@ if(CPACK_GENERATOR STREQUAL "DEB")
   set(CPACK_DEBIAN_SDK_PACKAGE_RECOMMENDS
     "g++, cmake, make, pkgconf, libboost-dev, libgloo-dev, libzip-dev, nlohmann-json3-dev")
 else()
-  # No system that uses RPM has Debian's versions of Boost, spdlog and the rest.
+  # No system that uses RPM has Debian's versions of Boost, libzip and the rest.
   list(APPEND CPACK_COMPONENTS_ALL carried)
   set(CPACK_RPM_COMPONENT_INSTALL ON)
   set(CPACK_RPM_FILE_NAME RPM-DEFAULT)

@@ -1,15 +1,20 @@
-"""The packages, on a Debian 12 that has no checkout, no Python and at first no compiler."""
+"""The packages, on a Debian 12 that has no checkout, no Python and at first no compiler, and
+on the libraries of RHEL 9."""
 
 import json
 import os
 import re
 import shutil
 import subprocess
+import zipfile
 
 import pytest
 
+import rhel9
 from clean_root import CleanRoot
-from harness import BUILD, ROOT, dshost
+from harness import BUILD, ROOT, Run, dshost
+from rhel9_root import Rhel9Root
+from services import mock_server
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.geteuid() != 0, reason="chroot takes root")]
 
@@ -20,8 +25,8 @@ TRAIN = "dshost --plugin ddp --plugin ckpt fashion_mnist"
 BRIEFLY = f"{TRAIN} --max-steps 20 --threads 1 --cpu.matmul onednn"
 
 
-def output(*line):
-    return subprocess.check_output(line, text=True)
+def output(*line, **options):
+    return subprocess.check_output(line, text=True, **options)
 
 
 @pytest.fixture(scope="module")
@@ -121,6 +126,8 @@ class TestTarball:
     def unpacked(cls, root, packages):
         (tarball,) = packages.glob("*.tar.zst")
         output("tar", "-xf", tarball, "-C", root.path / "srv")
+        root.apt("update")
+        root.apt("install --no-install-recommends libcurl4")
         root.as_root(f"mv /srv/dshost-* '{cls.PREFIX}'")
         shutil.copytree(DATA, root.path / DATA[1:])
 
@@ -138,12 +145,11 @@ class TestTarball:
         licences = root.path / self.PREFIX[1:] / "share/doc"
         versions = (licences / "dshost/carried/versions.txt").read_text()
         carried = re.findall(r"^[^:\s]+", versions, re.MULTILINE)
-        assert "zlib1g" in carried
+        assert "libzip4" in carried
         assert all((licences / f"dshost/carried/{name}.copyright").exists() for name in carried)
         assert list(licences.glob("dshost-libtorch/torch-*/LICENSE"))
 
     def test_module_load_finds_it_through_a_link(self, root):
-        root.apt("update")
         root.apt("install --no-install-recommends environment-modules")
         modules = "/usr/share/modules/modulefiles/dshost"
         root.as_root(f"mkdir {modules}; ln -s '{self.PREFIX}'/share/modulefiles/dshost/* {modules}")
@@ -151,29 +157,44 @@ class TestTarball:
         assert train(root, f"module load dshost; {BRIEFLY}")["step"] == 20
 
 
+def make_rpm(folder, tag, names):
+    """An empty package that provides or requires those names."""
+    tags = {"Name": "base", "Version": 1, "Release": 1, "Summary": "-", "License": "-"}
+    spec = [f"{key}: {value}" for key, value in tags.items()]
+    spec += [*(f"{tag}: {name}" for name in names), "%description", "%files"]
+    (folder / "base.spec").write_text("\n".join(spec))
+    output("rpmbuild", "-bb", "--define", f"_topdir {folder}", folder / "base.spec")
+    return next(folder.rglob("base*.rpm"))
+
+
+def provided_by(libraries):
+    return output("/usr/lib/rpm/elfdeps", "--provides", *libraries).split()
+
+
+def rpm_in(root):
+    return ["rpm", "--root", root.path, "--dbpath", "/var/lib/rpm"]
+
+
 class TestRpm:
     @pytest.fixture
     def base(self, root, tmp_path):
-        """A package that tells rpm of the root's glibc and C++ runtime, and of nothing else."""
-        listing = root.as_root("dpkg --listfiles libc6 libgcc-s1 libstdc++6")
+        """A package that tells rpm of the libraries that the system must have, and of no others."""
+        root.apt("update")
+        root.apt("install --no-install-recommends libcurl4")
+        system = "libc6 libgcc-s1 libstdc++6 libcurl4 libssl3 zlib1g"
+        listing = root.as_root(f"dpkg --listfiles {system}")
         names = re.findall(r"^/(\S+-gnu/[^/\s]+\.so\.\d+)$", listing, re.MULTILINE)
-        libraries = [root.path / name for name in names]
-        provided = output("/usr/lib/rpm/elfdeps", "--provides", *libraries).split()
-        tags = {"Name": "base", "Version": 1, "Release": 1, "Summary": "-", "License": "-"}
-        spec = [f"{tag}: {value}" for tag, value in tags.items()]
-        spec += [*(f"Provides: {name}" for name in provided), "%description", "%files"]
-        (tmp_path / "base.spec").write_text("\n".join(spec))
-        output("rpmbuild", "-bb", "--define", f"_topdir {tmp_path}", tmp_path / "base.spec")
-        return next(tmp_path.rglob("base*.rpm"))
+        return make_rpm(tmp_path, "Provides", provided_by(root.path / name for name in names))
 
     def test_they_offer_none_of_their_private_libraries(self, packages):
         assert ".so" not in output("rpm", "-qp", "--provides", *packages.glob("*.rpm"))
 
-    def test_they_need_only_glibc_and_the_cxx_runtime_to_train(self, root, packages, base):
-        rpm = ["rpm", "--root", root.path, "--dbpath", "/var/lib/rpm"]
+    def test_they_need_only_the_systems_libraries_to_train(self, root, packages, base):
+        rpm = rpm_in(root)
         install = [*rpm, "--install", *packages.glob("*.rpm")]
         alone = subprocess.run(install, capture_output=True, text=True, check=False)
         assert "libc.so.6()(64bit) is needed by dshost-1" in alone.stderr
+        assert "libcurl.so.4()(64bit) is needed by dshost-1" in alone.stderr
         output(*install, base)
         shutil.copytree(DATA, root.path / DATA[1:])
         assert missing_libraries(root, "/usr") == set()
@@ -182,6 +203,87 @@ class TestRpm:
         root.as_root("echo 'log-every: 7' >> /etc/dshost/defaults.yaml")
         output(*rpm, "--erase", *output(*rpm, "--query", "--all").split())
         assert left_of_dshost(root) == {"/etc/dshost", "/etc/dshost/defaults.yaml.rpmsave"}
+
+
+def unpack(package, folder):
+    if package.suffix == ".whl":
+        zipfile.ZipFile(package).extractall(folder)
+    elif package.suffix == ".deb":
+        output("dpkg-deb", "--extract", package, folder)
+    elif package.suffix == ".rpm":
+        output("sh", "-c", 'rpm2archive -n - <"$0" | tar -x -C "$1"', package, folder)
+    else:
+        output("tar", "-xf", package, "-C", folder)
+
+
+class TestRhel9:
+    @pytest.mark.parametrize("kind", ["rpm", "tar.zst", "whl", "deb"])
+    def test_no_file_needs_a_library_or_symbol_version_that_it_lacks(
+        self, packages, tmp_path, kind
+    ):
+        for package in packages.glob(f"*.{kind}"):
+            unpack(package, tmp_path)
+        if kind == "deb":
+            # They hold the same binaries, but leave it to apt to bring what the others carry.
+            line = ["cmake", "--install", BUILD, "--component", "carried", "--prefix", tmp_path]
+            output(*line)
+        faults = rhel9.faults_of(tmp_path)
+        shutil.rmtree(tmp_path)
+        assert faults == set()
+
+    def test_it_meets_what_the_rpms_require(self, packages, tmp_path):
+        too_new = ["libstdc++.so.6(GLIBCXX_3.4.30)(64bit)", "libzip.so.4()(64bit)"]
+        unmet = rhel9.unmet_requirements(make_rpm(tmp_path, "Requires", too_new))
+        assert unmet == {"GLIBCXX_3.4.30", "libzip.so.4"}
+        for package in packages.glob("*.rpm"):
+            assert rhel9.unmet_requirements(package) == set(), package.name
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def root(cls, packages, tmp_path_factory):
+        folder = tmp_path_factory.mktemp("rhel9")
+        root = Rhel9Root(folder)
+        base = make_rpm(folder, "Provides", provided_by(root.libraries))
+        output(*rpm_in(root), "--install", base, *packages.glob("*.rpm"))
+        shutil.copytree(DATA, root.path / DATA[1:])
+        yield root
+        shutil.rmtree(folder)
+
+    def test_its_libraries_have_every_symbol_that_a_binary_calls(self, root):
+        """Also those without a version, and of the binaries that no test here runs."""
+        lib64, lib = root.path / "lib64", root.path / "usr/lib"
+        as_ldd_r = {"LD_TRACE_LOADED_OBJECTS": "1", "LD_BIND_NOW": "1", "LD_WARN": "1"}
+        as_ldd_r["LD_LIBRARY_PATH"] = f"{lib64}:{lib}/dshost/carried:{lib}/dshost/libtorch/lib"
+        for binary in rhel9.binaries_in(root.path / "usr"):
+            # These two need parts of LibTorch that no package holds.
+            if not binary.name.startswith(("cuda.so", "_dshost_bridge")):
+                line = [lib64 / "ld-linux-x86-64.so.2", "--inhibit-cache", binary]
+                listing = output(*line, env=as_ldd_r, stderr=subprocess.STDOUT)
+                assert f"libc.so.6 => {lib64}/" in listing
+                assert not re.search("not found|undefined symbol|no version info", listing), listing
+
+    def test_the_rpms_train_resume_and_report_on_its_libraries(self, root):
+        requests = []
+
+        def accept(request):
+            requests.append(request)
+            info = {"run_id": "1", "artifact_uri": "mlflow-artifacts:/1"}
+            return 200, {"experiment": {"experiment_id": "1", "name": "a"}, "run": {"info": info}}
+
+        with mock_server(accept) as url:
+            line = [
+                *BRIEFLY.split(),
+                "--run-dir",
+                "/run",
+                "--plugin",
+                "mlflow",
+                "--mlflow.uri",
+                url,
+            ]
+            root.run(*line)
+            root.run(*line, "--max-steps", "40")
+        assert Run(root.path / "run").summary["step"] == 40
+        assert [request for request in requests if request.path.endswith("/runs/log-batch")]
 
 
 def test_the_wheels_are_of_the_same_release(packages):

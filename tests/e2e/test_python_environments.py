@@ -28,6 +28,7 @@ from lightning_modules import Classifier
 
 def make():
     print("prefix", sys.prefix, file=sys.stderr)
+    print(*{line.split()[-1] for line in open("/proc/self/maps")}, file=sys.stderr)
     return Classifier()
 """
 
@@ -39,7 +40,7 @@ def call(*words, folder=None):
 def make_conda(prefix):
     if not shutil.which("micromamba"):
         pytest.skip("micromamba is not installed")
-    packages = (f"python={PYTHON}", "libstdcxx")
+    packages = (f"python={PYTHON}", "libstdcxx", "libcurl")
     call("micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", *packages)
 
 
@@ -62,6 +63,7 @@ def test_an_environment_gives_the_same_weights(make, tmp_path):
 
     run = train("there", prefix / "bin" / "python")
     assert f"prefix {prefix}" in run.stderr
+    assert (f"{prefix}/lib/libcurl.so" in run.stderr) == (make is make_conda)
     assert run.weights_hash == train("here", sys.executable).weights_hash
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+import rhel9
 from clean_root import CleanRoot
 from harness import BUILD, DSHOST, ROOT, TEST_PLUGINS, Run, dshost
 from processes import finish, launched, logged_step, run_until
@@ -86,6 +87,11 @@ def test_it_asks_for_its_release_of_torch_and_carries_the_rest_with_licences(whe
     assert not [name for name in names if re.search("libcrypto|libtorch_cpu|python/dshost/", name)]
 
 
+def test_it_needs_no_library_or_symbol_version_that_rhel9_lacks(installed):
+    (runtime,) = installed.glob("lib/*/site-packages/dshost")
+    assert rhel9.faults_of(runtime) == set()
+
+
 def test_one_command_trains_a_lightning_module(installed, tmp_path):
     (tmp_path / "line.py").write_text(MODULE)
     run(installed / "bin/dshost", *TRAIN.split(), cwd=tmp_path, env={"CUDA_VISIBLE_DEVICES": ""})
@@ -145,7 +151,7 @@ class TestOrdinaryUserOfABareDebian:
     def root(cls, tmp_path_factory):
         root = CleanRoot(tmp_path_factory.mktemp("clean") / "root", PACKAGES)
         root.apt("update")
-        root.apt("install --no-install-recommends python3-venv libpython3.11")
+        root.apt("install --no-install-recommends python3-venv libpython3.11 libcurl4")
         yield root
         root.remove()
 

@@ -217,7 +217,8 @@ Refusal Server::explain(const Reply& reply) const {
   std::string text = address() + " answers with status " + std::to_string(reply.status);
   // What a gateway says of credentials may repeat them.
   if (reply.status == 401 || reply.status == 403) {
-    text += access_.aws ? "; check the AWS keys, their region and their rights"
+    text += access_.aws ? "; check the AWS keys, their region and their rights, and that "
+                          "libcurl is 7.88 or newer, since older ones may sign requests wrongly"
                         : "; check MLFLOW_TRACKING_TOKEN, or MLFLOW_TRACKING_USERNAME and "
                           "MLFLOW_TRACKING_PASSWORD, and that the server allows this host name";
     if (access_.names_python_plugin) text += "; MLFLOW_TRACKING_AUTH works only in Python";

@@ -25,6 +25,7 @@ torch = os.path.dirname(spec.origin) if spec and spec.origin else ""
 with open(os.path.join(torch, "version.py") if torch else os.devnull) as file:
     release = re.search(r"__version__.*?(\d+\.\d+\.\d+)", file.read())
 shared = ["libstdc++.so.6", "libgcc_s.so.1", "libcrypto.so.3", "libssl.so.3", "libz.so.1"]
+shared += ["libcurl.so.4"]  # Red Hat's does not load with conda's OpenSSL.
 shared = [first([own], [each]) for each in shared if sys.base_prefix != "/usr"]
 print(json.dumps({
     "executable": sys.executable, "version": "%d.%d" % sys.version_info[:2],
