@@ -151,7 +151,7 @@ class TestOrdinaryUserOfABareDebian:
     def root(cls, tmp_path_factory):
         root = CleanRoot(tmp_path_factory.mktemp("clean") / "root", PACKAGES)
         root.apt("update")
-        root.apt("install --no-install-recommends python3-venv libpython3.11 libcurl4")
+        root.apt("install --no-install-recommends python3-venv libpython3.11")
         yield root
         root.remove()
 
