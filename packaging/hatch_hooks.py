@@ -144,5 +144,5 @@ def compile_runtime(build: Path, prefix: Path) -> None:
         sys.exit(
             "dshost could not be compiled; the reason is above. It needs GCC 12 or newer, and the "
             "libraries in packaging/debian-libraries.txt. Options for CMake go into the variable "
-            "CMAKE_ARGS, as in CMAKE_ARGS=-DDSHOST_CUDA=OFF. See docs/installing.md."
+            "CMAKE_ARGS, as in CMAKE_ARGS=-DDSHOST_CUDA=OFF. See docs/guides/install.md."
         )
