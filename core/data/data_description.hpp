@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <map>
 #include <nlohmann/json.hpp>
 #include <string>
 
@@ -11,6 +12,8 @@ namespace dshost {
 struct DataDescription {
   int64_t samples = 0;
   std::string files;  // see DataIdentity::describe
+  // Hashes of the weights, classes and sources, as far as the run uses them, by those words.
+  std::map<std::string, std::string> traits;
 
   // The rest is of a few samples from all over the split, or from the start of a stream. They stand
   // in for files that the plugin does not name, and show a change in how it reads them.

@@ -6,6 +6,8 @@
 #include <dshost/sdk/tensor.hpp>
 #include <nlohmann/json.hpp>
 
+#include "core/data/named_sources.hpp"
+#include "core/data/sample_names.hpp"
 #include "core/run/generators.hpp"
 #include "core/run/tensors.hpp"
 #include "core/store/digest.hpp"
@@ -56,6 +58,19 @@ void add_to_sums(const at::Tensor& tensor, DataDescription& description) {
   }
 }
 
+template <class T>
+std::span<const T> per_sample(const T* values, const dsh_split& info) {
+  if (values == nullptr || info.samples <= 0) return {};
+  return {values, static_cast<size_t>(info.samples)};
+}
+
+template <class T>
+std::string hash_of(std::span<const T> values) {
+  Digest digest;
+  digest.add(std::as_bytes(values));
+  return digest.text();
+}
+
 }  // namespace
 
 DataSource::DataSource(const Uses& uses, const Plugins& plugins, uint64_t seed)
@@ -71,8 +86,9 @@ DataSource::DataSource(const Uses& uses, const Plugins& plugins, uint64_t seed)
 
 int64_t DataSource::open(int32_t split) {
   uses_.events.enter(Activity::kOpeningData);
-  dsh_split& info = splits_[split] = {.size = DSH_SPLIT_SIZE};
-  file_descriptions_[split] =
+  OpenSplit& opened = splits_[split] = {};
+  dsh_split& info = opened.info;
+  opened.files =
       uses_.files.collect(split, instance(), [&] { data_.call(&dsh_data::open, split, &info); });
   if (info.samples < DSH_STREAM) {
     throw std::runtime_error(
@@ -93,14 +109,20 @@ int64_t DataSource::open(int32_t split) {
                  *odd, " on rank ", odd - counts.begin(),
                  "; every rank must see the whole data set, since dshost splits it between them"));
   }
+
+  if (info.samples == 0 || split == DSH_SPLIT_PREDICT) return info.samples;
+  instance().on_its_behalf([&] { opened.sources = read_sources(info, data_name(split)); });
+  opened.is_drawn = is_drawn(sampler_settings(split, /*has_lengths=*/false), sample_source(split));
+  opened.traits = hash_traits(split);
   return info.samples;
 }
 
 DataDescription DataSource::describe(int32_t split) {
   constexpr int64_t kSamples = 32;
-  const int64_t samples = splits_.at(split).samples;
+  const OpenSplit& opened = splits_.at(split);
+  const int64_t samples = opened.info.samples;
   std::vector<int64_t> keys(samples == DSH_STREAM ? kSamples : std::min(samples, kSamples));
-  DataDescription description{.samples = samples, .files = file_descriptions_.at(split)};
+  DataDescription description{.samples = samples, .files = opened.files, .traits = opened.traits};
   Digest all;
   Digest integers;
   instance().on_its_behalf([&] {
@@ -109,9 +131,12 @@ DataDescription DataSource::describe(int32_t split) {
     } else {
       for (int64_t i = 0; i < std::ssize(keys); ++i) keys[i] = i * (samples / std::ssize(keys));
     }
+    const std::span<const double> weights = sample_source(split).weights;
     for (const int64_t key : keys) {
+      // The weight 0 is how one leaves out a sample that cannot be loaded.
+      if (!weights.empty() && weights[key] == 0) continue;
       Batch batch{.keys = {key}};
-      load(split, 0, batch);
+      load(split, std::nullopt, batch);
       for (const at::Tensor& tensor : batch.tensors) {
         const store::Bytes bytes = shared_bytes_of(tensor);
         all.add(bytes.view);
@@ -136,6 +161,28 @@ DataDescription DataSource::describe(int32_t split) {
   return description;
 }
 
+// Collective. What the run does not use may change freely.
+std::map<std::string, std::string> DataSource::hash_traits(int32_t split) {
+  const SampleSource source = sample_source(split);
+  const DrawSettings draws = sampler_settings(split, /*has_lengths=*/false).draws;
+  std::map<std::string, std::string> traits;
+  if (!source.weights.empty()) traits["weights"] = hash_of(source.weights);
+  if (!source.classes.empty() && draws.balance_classes) traits["classes"] = hash_of(source.classes);
+  if (!source.sources.empty() && (split != DSH_SPLIT_TRAIN || draws.mixes())) {
+    const dsh_split& info = splits_.at(split).info;
+    traits["sources"] = describe_sources(source.sources);
+    if (info.sources != nullptr)
+      traits["sources"] += "; " + hash_of(per_sample(info.sources, info));
+  }
+
+  const std::vector<std::string> all = uses_.ranks.gather(json(traits).dump());
+  const auto odd = std::ranges::find_if(all, [&](const auto& each) { return each != all.front(); });
+  if (odd == all.end()) return traits;
+  throw UsageError(c10::str("the weights, classes or sources of the ", data_name(split),
+                            " differ between rank 0 and rank ", odd - all.begin(),
+                            "; every rank must give the same"));
+}
+
 SamplerSettings DataSource::sampler_settings(int32_t split, bool has_lengths) const {
   const DataConfig& config = uses_.config;
   SamplerSettings chosen{.rank = uses_.ranks.rank(),
@@ -153,20 +200,34 @@ SamplerSettings DataSource::sampler_settings(int32_t split, bool has_lengths) co
   chosen.global_batch_size = config.global_batch_size;
   chosen.subset = config.subset;
   chosen.drop_last = config.drop_last;
+  chosen.draws = {.mix = config.mix,
+                  .balance_sources = config.balance_sources,
+                  .balance_classes = config.balance_classes,
+                  .epoch_samples = config.epoch_samples};
   return chosen;
 }
 
-std::unique_ptr<Sampler> DataSource::make_sampler(int32_t split) {
-  const dsh_split& info = splits_.at(split);
-  SampleSource source{.samples = info.samples};
-  if (info.lengths != nullptr && info.samples > 0) {
-    source.lengths = {info.lengths, static_cast<size_t>(info.samples)};
-  }
-  source.scan = [this, split](int64_t& cursor, std::span<int64_t> keys) {
-    return scan(split, cursor, keys);
-  };
+SampleSource DataSource::sample_source(int32_t split) {
+  const OpenSplit& opened = splits_.at(split);
+  const dsh_split& info = opened.info;
+  const bool trains = split == DSH_SPLIT_TRAIN;
+  return {.samples = info.samples,
+          .lengths = per_sample(info.lengths, info),
+          .scan = std::bind_front(&DataSource::scan, this, split),
+          .weights = per_sample(trains ? info.weights : nullptr, info),
+          .classes = per_sample(trains ? info.classes : nullptr, info),
+          .sources = opened.sources,
+          .describe = [this, split](int64_t key) {
+            return "sample " + with_name(key, name_of(split, key));
+          }};
+}
+
+std::unique_ptr<Sampler> DataSource::make_sampler(int32_t split, const NamedKeys* only) {
+  SampleSource source = sample_source(split);
+  if (only != nullptr) source.only = only->keys;
   const SamplerSettings settings = sampler_settings(split, !source.lengths.empty());
-  return dshost::make_sampler(settings, std::move(source));
+  return dshost::make_sampler(settings, std::move(source),
+                              [&](const std::string& text) { uses_.ranks.host().info(text); });
 }
 
 size_t DataSource::scan(int32_t split, int64_t& cursor, std::span<int64_t> keys) {
@@ -176,20 +237,75 @@ size_t DataSource::scan(int32_t split, int64_t& cursor, std::span<int64_t> keys)
   return std::min<size_t>(count, keys.size());
 }
 
-void DataSource::load(int32_t split, int64_t epoch, Batch& batch) {
+void DataSource::load(int32_t split, const std::optional<Place>& place, Batch& batch) {
+  batch.name_of = [this, split](int64_t key) { return name_of(split, key); };
+  try {
+    fill(split, place, batch);
+  } catch (const UsageError& error) {
+    throw UsageError(blame(split, place, batch, error.what()));
+  } catch (const std::runtime_error& error) {
+    throw std::runtime_error(blame(split, place, batch, error.what()));
+  }
+}
+
+void DataSource::fill(int32_t split, const std::optional<Place>& place, Batch& batch) {
+  const int64_t epoch = place ? place->epoch : 0;
+  uint64_t seed = derive_seed(seed_, SeedUse::kData, split, epoch);
+  std::vector<uint64_t> seeds;
+  if (place && splits_.at(split).is_drawn) {
+    for (int64_t i = 0; i < std::ssize(batch.keys); ++i) {
+      seeds.push_back(dsh_mix(dsh_mix(seed, batch.keys[i]), place->first_draw + i));
+    }
+    // A plugin that knows nothing of `seeds` can still tell draws in different steps apart.
+    seed = dsh_mix(~seed, place->cursor);
+  }
+
   using RequestService = Service<dsh_batch_request, BatchFiller>;
   BatchFiller filler{.batch = &batch, .pinned = !device().is_cpu()};
   const RequestService request(filler, uses_.ranks.host(),
                                {.size = DSH_BATCH_REQUEST_SIZE,
                                 .split = split,
                                 .epoch = epoch,
-                                .seed = derive_seed(seed_, SeedUse::kData, split, epoch),
+                                .seed = seed,
                                 .count = batch.keys.size(),
                                 .keys = batch.keys.data(),
                                 .add = RequestService::serve<&BatchFiller::add>,
-                                .allocate = RequestService::serve<&BatchFiller::allocate>});
+                                .allocate = RequestService::serve<&BatchFiller::allocate>,
+                                .seeds = seeds.empty() ? nullptr : seeds.data()});
   const std::scoped_lock lock(one_at_a_time_);
   data_.call_unattributed(&dsh_data::load, &request);
+}
+
+// Loads the samples of a failed batch singly, with the same seeds, until one fails.
+std::string DataSource::blame(int32_t split, std::optional<Place> place, const Batch& batch,
+                              const std::string& error) {
+  const auto naming = [&](int64_t key, const std::string& cause) {
+    return "cannot load sample " + with_name(key, name_of(split, key)) + " of the " +
+           data_name(split) + ": " + cause;
+  };
+  if (batch.keys.size() == 1) return naming(batch.keys.front(), error);
+  for (const int64_t key : batch.keys) {
+    try {
+      Batch alone{.keys = {key}};
+      fill(split, place, alone);
+    } catch (const std::runtime_error& own) {
+      return naming(key, own.what());
+    }
+    if (place) ++place->first_draw;
+  }
+  return with_note(error, describe_batch(batch, split) + " Each of them loads on its own.");
+}
+
+// It serves the report of another error, which its own failure must not replace.
+std::string DataSource::name_of(int32_t split, int64_t key) {
+  if (data_->name_sample == nullptr) return "";
+  const std::scoped_lock lock(one_at_a_time_);
+  const char* name = nullptr;
+  if (dsh_error* error = data_.ask(&dsh_data::name_sample, split, key, &name)) {
+    instance().host.table().free_error(error);
+    return "";
+  }
+  return name != nullptr ? name : "";
 }
 
 }  // namespace dshost

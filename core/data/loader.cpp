@@ -6,13 +6,14 @@
 
 namespace dshost {
 
-Loader::Loader(DataSource& data, int32_t split, bool load_fillers)
+Loader::Loader(DataSource& data, int32_t split, bool load_fillers, const NamedKeys* only)
     : data_(&data),
       split_(split),
+      source_(only != nullptr ? only->name.c_str() : nullptr),
       load_fillers_(load_fillers),
       device_(data.device()),
       depth_(data.steps_to_load_ahead()),
-      sampler_(data.make_sampler(split)) {
+      sampler_(data.make_sampler(split, only)) {
   if (device_.is_cpu()) return;
   copy_stream_ = c10::impl::VirtualGuardImpl(device_.type()).getStreamFromGlobalPool(device_);
 }
@@ -65,7 +66,9 @@ StepBatches Loader::read(int64_t epoch, int64_t cursor) {
       .samples = plan.samples, .next_cursor = plan.next_cursor, .ends_epoch = plan.ends_epoch};
   for (MicroBatch& planned : plan.micro_batches) {
     Batch& batch = step.batches.emplace_back(std::move(planned.keys), planned.filler);
-    if (!batch.filler || load_fillers_) data_->load(split_, epoch, batch);
+    batch.source = source_;
+    if (batch.filler && !load_fillers_) continue;
+    data_->load(split_, DataSource::Place{epoch, cursor, planned.first_draw}, batch);
   }
   if (copy_stream_) start_copies(step);
   return step;

@@ -14,10 +14,12 @@ namespace dshost {
 
 class Loader {
  public:
-  // Fillers come without tensors unless `load_fillers`.
-  Loader(DataSource& data, int32_t split, bool load_fillers);
+  // Fillers come without tensors unless `load_fillers`. It reads the whole split, or `only` one of
+  // its named sets.
+  Loader(DataSource& data, int32_t split, bool load_fillers, const NamedKeys* only = nullptr);
 
-  [[nodiscard]] int32_t split() const { return split_; }
+  // The name of that set, or null.
+  [[nodiscard]] const char* source() const { return source_; }
 
   // Nothing for a stream.
   std::optional<int64_t> steps_left(int64_t epoch, int64_t cursor);
@@ -32,6 +34,7 @@ class Loader {
 
   DataSource* data_;
   int32_t split_;
+  const char* source_;
   bool load_fillers_;
   at::Device device_;
   std::optional<c10::Stream> copy_stream_;  // none on the CPU

@@ -43,15 +43,6 @@ double gradient_norm(const BatchNote& note) {
   return note.norms.empty() ? 0 : norms_of(note).norm().item<double>();
 }
 
-std::string enumerate(std::vector<std::string> items) {
-  std::erase(items, "");
-  std::string text;
-  for (size_t i = 0; i < items.size(); ++i) {
-    text += (i == 0 ? "" : i + 1 == items.size() ? " and " : ", ") + items[i];
-  }
-  return text;
-}
-
 std::string describe_this_rank(const Ranks& ranks) {
   std::array<char, HOST_NAME_MAX + 1> node{};
   ::gethostname(node.data(), HOST_NAME_MAX);
@@ -65,20 +56,14 @@ std::string ranks_that_differ(const BatchNotes& first, const BatchNotes& second,
 }
 
 std::string worst_samples(const BatchNotes& notes, const Ranks& ranks) {
-  constexpr size_t kMostNamed = 64;
   std::vector<double> badness(ranks.size(), 0);
-  std::vector<std::string> keys;
+  std::span<const int64_t> keys;
   if (const auto worst = std::ranges::max_element(notes, {}, badness_of); worst != notes.end()) {
     badness[ranks.rank()] = badness_of(*worst);
-    for (const int64_t key : worst->keys) keys.push_back(std::to_string(key));
-  }
-  const std::string noun = keys.size() == 1 ? "the sample " : "the samples ";
-  if (keys.size() > kMostNamed) {
-    keys[kMostNamed] = std::to_string(keys.size() - kMostNamed) + " more";
-    keys.resize(kMostNamed + 1);
+    keys = worst->keys;
   }
   ranks.sum(badness);
-  return ranks.gather(noun + enumerate(keys))[std::ranges::max_element(badness) - badness.begin()];
+  return ranks.gather(list_samples(keys))[std::ranges::max_element(badness) - badness.begin()];
 }
 
 }  // namespace dshost

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "core/data/sample_names.hpp"
 #include "core/step/accumulator.hpp"
 
 namespace dshost {
@@ -19,7 +20,5 @@ double gradient_norm(const BatchNote& note);
 
 // "rank 2 on node7"
 std::string describe_this_rank(const Ranks& ranks);
-// "a, b and c", without those that are empty.
-std::string enumerate(std::vector<std::string> items);
 
 }  // namespace dshost

@@ -1,6 +1,8 @@
-// One pass over a split without training. It leaves no trace on the training that it interrupts.
+// One pass over a split without training, through each of its named sets in turn. It leaves no
+// trace on the training that it interrupts.
 #pragma once
 
+#include <deque>
 #include <optional>
 
 #include "core/data/loader.hpp"
@@ -35,18 +37,33 @@ class Evaluator {
   [[nodiscard]] int64_t samples_seen() const { return samples_seen_; }
 
  private:
+  // A named set, or else the whole split.
+  struct Part {
+    Part(DataSource& data, int32_t split, bool load_fillers, const NamedKeys* only)
+        : loader(data, split, load_fillers, only) {}
+
+    Loader loader;
+    std::optional<int64_t> limit;  // on its batches
+    Meters meters;                 // a named set's own
+  };
+
+  void add_part(DataSource& data, const NamedKeys* only);
   [[nodiscard]] std::optional<int64_t> rounds_for(std::optional<int64_t> batches) const;
-  std::optional<Row> run(std::optional<int64_t> limit, uint32_t flags, Predictions* predictions);
-  void run_batches(dsh_event& event, std::optional<int64_t> limit, Meters& meters,
-                   Predictions* predictions);
+  // `most` is a further limit on each part's batches.
+  std::optional<Row> run(std::optional<int64_t> most, uint32_t flags, Predictions* predictions);
+  void run_parts(dsh_event& event, std::optional<int64_t> most, Meters& meters,
+                 Predictions* predictions);
+  void run_part(int64_t index, dsh_event& event, std::optional<int64_t> most, Meters& meters,
+                Predictions* predictions);
+  Row take_row(Meters& meters);
   void run_batch(const Batch& batch, Meters& meters, Predictions* predictions);
 
   Uses uses_;
   const Config* config_;
   // A limit counts each rank's batches, but under --invariant those of all ranks.
   int64_t batches_in_a_round_;
-  Loader loader_;
-  std::optional<int64_t> limit_;
+  int32_t split_;
+  std::deque<Part> parts_;
   int64_t samples_seen_ = 0;
 };
 

@@ -4,6 +4,7 @@
 
 #include <dshost/sdk/tensor.hpp>
 
+#include "core/data/sample_names.hpp"
 #include "core/model/autocast.hpp"
 #include "core/model/buffer_backup.hpp"
 
@@ -56,7 +57,8 @@ BatchResult ModelRunner::run(const Batch& batch, const ModelCall& call) {
                     .output_texts = StepService::serve<&ModelRunner::output_texts>,
                     .enter_unit = StepService::serve<&ModelRunner::enter_unit>,
                     .leave_unit = StepService::serve<&ModelRunner::leave_unit>,
-                    .clock = StepService::serve<&ModelRunner::clock>});
+                    .clock = StepService::serve<&ModelRunner::clock>,
+                    .source = batch.source});
   if (recomputes_ && call.split == DSH_SPLIT_TRAIN) {
     step.recompute_unit = StepService::serve<&ModelRunner::recompute_unit>;
   }
@@ -67,7 +69,13 @@ BatchResult ModelRunner::run(const Batch& batch, const ModelCall& call) {
   open_unit_.reset();
 
   const Autocast autocast(weights_->device().type(), compute_type_);
-  weights_->model().call(&dsh_model::step, &step);
+  try {
+    weights_->model().call(&dsh_model::step, &step);
+  } catch (const UsageError&) {
+    throw;  // the command is at fault, and not the samples
+  } catch (const std::runtime_error& error) {
+    throw std::runtime_error(with_note(error.what(), describe_batch(batch, call.split)));
+  }
   if (call.split == DSH_SPLIT_TRAIN && !result_.last_term.defined()) {
     throw std::runtime_error(
         "the model's training step set no loss; call step.loss() or step.mean_loss()");

@@ -4,6 +4,7 @@
 #include <torch/version.h>
 
 #include <algorithm>
+#include <array>
 #include <set>
 
 #include "core/data/data_files.hpp"
@@ -21,6 +22,19 @@ constexpr const char* kStepRanks = "ranks that size a step";
 constexpr const char* kAlteringPlugins = "plugins that alter the result";
 
 std::string sample_hash_key(const std::string& data) { return data + " (a hash of some samples)"; }
+
+// These are absent from checkpoints of 1.0, or where the run has no use for them. That means unset.
+constexpr std::array kDrawConditions{"data.epoch-samples",          "data.mix",
+                                     "data.balance-sources",        "data.balance-classes",
+                                     "training data (its weights)", "training data (its classes)",
+                                     "training data (its sources)"};
+constexpr const char* kValidationSets = "validation data (its sources)";
+
+json with_absent_as_unset(json result) {
+  for (const char* name : kDrawConditions) result.emplace(name, nullptr);
+  if (result.contains("validation samples")) result.emplace(kValidationSets, nullptr);
+  return result;
+}
 
 bool any_differs(const json& before, const json& now, std::initializer_list<const char*> names) {
   return std::ranges::any_of(names, [&](const char* name) {
@@ -102,6 +116,9 @@ json describe_conditions(const Job& job, const Plugins& plugins, const std::stri
         description.samples;
     if (!description.files.empty()) result[name] = description.files;
     result[sample_hash_key(name)] = description.sample_hash;
+    for (const auto& [trait, hash] : description.traits) {
+      result[name + " (its " + trait + ")"] = hash;
+    }
     outlines[name] = description.outline();
   }
   result[kAlteringPlugins] = plugins_that_alter_the_result(job, plugins);
@@ -184,7 +201,9 @@ bool length_may_differ(const json& before, const json& now) {
 
 bool order_differs(const json& before, const json& now) {
   const bool by_length = !now.at("result").at("data.frames").is_null();
-  return any_differs(before, now,
+  const auto differs = [&](const char* name) { return any_differs(before, now, {name}); };
+  return std::ranges::any_of(kDrawConditions, differs) ||
+         any_differs(before, now,
                      {"training samples", "seed", "data.shuffle", "data.subset", "data.frames"}) ||
          (by_length &&
           any_differs(before, now, {"batch-size", "data.grid", "data.sort", "data.drop-last"}));
@@ -205,7 +224,8 @@ std::string changes_of_result(const json& before, const json& now) {
       compared["result"].erase(sample_hash_key(name));
     }
   }
-  return list_changes(before.at("result"), compared["result"]);
+  return list_changes(with_absent_as_unset(before.at("result")),
+                      with_absent_as_unset(compared["result"]));
 }
 
 std::string changes_of_rounding(const json& before, const json& now) {

@@ -96,7 +96,11 @@ DataConfig read_data(const Reader& read) {
           .grid = read.get<int64_t>("data.grid"),
           .rising = read.is("data.sort", "rising"),
           .prefetch = read.find<int64_t>("data.prefetch"),
-          .is_invariant = read.get<bool>("invariant")};
+          .is_invariant = read.get<bool>("invariant"),
+          .mix = read.find<std::string>("data.mix"),
+          .balance_sources = read.find<double>("data.balance-sources"),
+          .balance_classes = read.find<double>("data.balance-classes"),
+          .epoch_samples = read.find<int64_t>("data.epoch-samples")};
 }
 
 StepConfig read_step(const Reader& read) {

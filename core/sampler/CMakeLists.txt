@@ -1,2 +1,2 @@
-add_library(dshost_sampler STATIC length_sampler.cpp sampler.cpp)
+add_library(dshost_sampler STATIC drawn_order.cpp length_sampler.cpp pools.cpp sampler.cpp)
 target_link_libraries(dshost_sampler PUBLIC dshost_internal)

@@ -1,12 +1,11 @@
 #include "core/sampler/length_sampler.hpp"
 
 #include <algorithm>
+#include <array>
 #include <dshost/sdk/host.hpp>
 #include <limits>
 #include <numeric>
 #include <string>
-
-#include "core/sampler/epoch_order.hpp"
 
 namespace dshost {
 namespace {
@@ -35,21 +34,19 @@ void radix_sort(std::vector<Sample>& samples, uint32_t highest, const Rank& rank
 
 class LengthSampler final : public Sampler {
  public:
-  LengthSampler(const SamplerSettings& settings, std::span<const int32_t> lengths)
-      : settings_(settings), lengths_(lengths) {
-    if (lengths.size() > std::numeric_limits<uint32_t>::max()) {
+  LengthSampler(const SamplerSettings& settings, const SampleSource& source,
+                std::unique_ptr<EpochOrder> order)
+      : settings_(settings), lengths_(source.lengths), order_(std::move(order)) {
+    if (const int64_t most = std::max(source.samples, order_->size());
+        most > std::numeric_limits<uint32_t>::max()) {
       throw UsageError("--data.frames sorts at most 4,294,967,295 samples, and the data has " +
-                       std::to_string(lengths.size()) + ": use fixed batches");
+                       std::to_string(most) + ": use fixed batches");
     }
-    SamplerSettings unshuffled = settings;
-    unshuffled.shuffle = false;
-    const EpochOrder members(unshuffled, std::ssize(lengths), 0);
-    for (int64_t i = 0; i < members.size(); ++i) {
-      longest_ = std::max(longest_, checked_length(members[i]));
-    }
-    if (settings.drop_last && fits(members.size() + 1, longest_)) {
+    order_->for_each_member(
+        [&](int64_t key) { longest_ = std::max(longest_, checked_length(key, source)); });
+    if (settings.drop_last && fits(order_->size() + 1, longest_)) {
       throw UsageError("--data.drop-last leaves nothing, since the " +
-                       std::to_string(members.size()) +
+                       std::to_string(order_->size()) +
                        " samples do not fill one batch: turn it off, or lower --data.frames");
     }
   }
@@ -69,9 +66,9 @@ class LengthSampler final : public Sampler {
     for (int64_t first = cursor; first < end; first += settings_.world_size) {
       MicroBatch& mine = step.micro_batches.emplace_back();
       mine.filler = first + settings_.rank >= end;
-      for (const Sample sample : batch_at(mine.filler ? first : first + settings_.rank)) {
-        mine.keys.push_back(sample.key);
-      }
+      const auto samples = batch_at(mine.filler ? first : first + settings_.rank);
+      for (const Sample sample : samples) mine.keys.push_back(sample.key);
+      mine.first_draw = samples.data() - samples_.data();
     }
     return step;
   }
@@ -82,11 +79,10 @@ class LengthSampler final : public Sampler {
   }
 
  private:
-  [[nodiscard]] int32_t checked_length(int64_t key) const {
+  [[nodiscard]] int32_t checked_length(int64_t key, const SampleSource& source) const {
     const int32_t length = lengths_[key];
     if (length >= 0 && length <= *settings_.frames) return length;
-    const std::string fact =
-        "sample " + std::to_string(key) + " has length " + std::to_string(length);
+    const std::string fact = source.describe(key) + " has length " + std::to_string(length);
     if (length < 0) throw std::runtime_error(fact + ": a length cannot be negative");
     throw UsageError(fact + ", which is more than --data.frames " +
                      std::to_string(*settings_.frames) + ": raise it, or shorten the sample");
@@ -102,10 +98,10 @@ class LengthSampler final : public Sampler {
 
   // Makes the epoch's batches unless they are at hand, and returns their number.
   int64_t prepare(int64_t epoch) {
-    if (!settings_.shuffle) epoch = 0;
+    if (!order_->differs_between_epochs()) epoch = 0;
     if (epoch_ != epoch) {
       epoch_.reset();
-      gather(EpochOrder(settings_, std::ssize(lengths_), epoch));
+      gather(epoch);
       sort_by_length();
       cut_into_batches();
       epoch_ = epoch;
@@ -114,9 +110,14 @@ class LengthSampler final : public Sampler {
   }
 
   // Two loops, so that the cache misses of the second overlap.
-  void gather(const EpochOrder& order) {
-    samples_.resize(order.size());
-    for (int64_t i = 0; i < order.size(); ++i) samples_[i].key = static_cast<uint32_t>(order[i]);
+  void gather(int64_t epoch) {
+    samples_.resize(order_->size());
+    std::array<int64_t, 1024> keys{};
+    for (int64_t first = 0; first < order_->size(); first += std::ssize(keys)) {
+      const int64_t count = std::min(std::ssize(keys), order_->size() - first);
+      order_->fill(epoch, first, std::span(keys).first(count));
+      for (int64_t i = 0; i < count; ++i) samples_[first + i].key = static_cast<uint32_t>(keys[i]);
+    }
     for (Sample& sample : samples_) sample.length = lengths_[sample.key];
   }
 
@@ -151,6 +152,7 @@ class LengthSampler final : public Sampler {
 
   SamplerSettings settings_;
   std::span<const int32_t> lengths_;
+  std::unique_ptr<EpochOrder> order_;
   int32_t longest_ = 0;
 
   std::optional<int64_t> epoch_;  // that the next two belong to
@@ -161,8 +163,9 @@ class LengthSampler final : public Sampler {
 }  // namespace
 
 std::unique_ptr<Sampler> make_length_sampler(const SamplerSettings& settings,
-                                             std::span<const int32_t> lengths) {
-  return std::make_unique<LengthSampler>(settings, lengths);
+                                             const SampleSource& source,
+                                             std::unique_ptr<EpochOrder> order) {
+  return std::make_unique<LengthSampler>(settings, source, std::move(order));
 }
 
 }  // namespace dshost

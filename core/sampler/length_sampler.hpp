@@ -3,11 +3,12 @@
 
 #include <memory>
 
-#include "core/sampler/sampler.hpp"
+#include "core/sampler/epoch_order.hpp"
 
 namespace dshost {
 
 std::unique_ptr<Sampler> make_length_sampler(const SamplerSettings& settings,
-                                             std::span<const int32_t> lengths);
+                                             const SampleSource& source,
+                                             std::unique_ptr<EpochOrder> order);
 
 }  // namespace dshost

@@ -5,7 +5,7 @@
 #include <string>
 #include <utility>
 
-#include "core/sampler/epoch_order.hpp"
+#include "core/sampler/drawn_order.hpp"
 #include "core/sampler/length_sampler.hpp"
 
 namespace dshost {
@@ -69,22 +69,24 @@ std::vector<Slot> deal_in_turn(const SamplerSettings& settings, Range step) {
   return slots;
 }
 
-// This rank's micro-batches of a step that takes `keys[i]` for each i in `step`.
-template <class Keys>
-std::vector<MicroBatch> deal(const SamplerSettings& settings, const Keys& keys, Range step) {
+// This rank's micro-batches of a step that takes the positions in `step`. `fill` writes the keys
+// from a position on.
+template <class Fill>
+std::vector<MicroBatch> deal(const SamplerSettings& settings, Range step, const Fill& fill) {
   std::vector<MicroBatch> batches;
   for (const auto& [range, filler] :
        settings.is_invariant ? deal_in_turn(settings, step) : share_evenly(settings, step)) {
-    MicroBatch& batch = batches.emplace_back(std::vector<int64_t>(range.count), filler);
-    for (int64_t i = 0; i < range.count; ++i) batch.keys[i] = keys[range.first + i];
+    MicroBatch& batch =
+        batches.emplace_back(std::vector<int64_t>(range.count), filler, range.first);
+    fill(range.first, std::span(batch.keys));
   }
   return batches;
 }
 
 class FixedSampler final : public Sampler {
  public:
-  FixedSampler(const SamplerSettings& settings, int64_t samples)
-      : settings_(settings), samples_(samples), epoch_size_(settings.subset.value_or(samples)) {
+  FixedSampler(const SamplerSettings& settings, std::unique_ptr<EpochOrder> order)
+      : settings_(settings), order_(std::move(order)), epoch_size_(order_->size()) {
     if (settings.drop_last && epoch_size_ < samples_per_step(settings)) {
       refuse_dropping_everything(settings, epoch_size_);
     }
@@ -93,8 +95,10 @@ class FixedSampler final : public Sampler {
   StepPlan plan(int64_t epoch, int64_t cursor) override {
     if (is_over(cursor)) return {.next_cursor = cursor, .ends_epoch = true};
     const int64_t count = std::min(samples_per_step(settings_), epoch_size_ - cursor);
-    const EpochOrder order(settings_, samples_, epoch);
-    return {.micro_batches = deal(settings_, order, {cursor, count}),
+    const auto fill = [&](int64_t first, std::span<int64_t> keys) {
+      order_->fill(epoch, first, keys);
+    };
+    return {.micro_batches = deal(settings_, {cursor, count}, fill),
             .samples = count,
             .next_cursor = cursor + count,
             .ends_epoch = is_over(cursor + count)};
@@ -111,7 +115,7 @@ class FixedSampler final : public Sampler {
   }
 
   SamplerSettings settings_;
-  int64_t samples_;
+  std::unique_ptr<EpochOrder> order_;
   int64_t epoch_size_;
 };
 
@@ -130,7 +134,10 @@ class StreamSampler final : public Sampler {
     }
     // Only the next step's keys tell whether this one is the last. They are kept for that step.
     if (count == samples_per_step(settings_)) ahead_ = scan(now.end);
-    return {.micro_batches = deal(settings_, now.keys, {0, count}),
+    const auto fill = [&](int64_t first, std::span<int64_t> keys) {
+      std::copy_n(now.keys.begin() + first, keys.size(), keys.begin());
+    };
+    return {.micro_batches = deal(settings_, {0, count}, fill),
             .samples = count,
             .next_cursor = now.end,
             .ends_epoch = !ahead_ || std::ssize(ahead_->keys) < smallest_step(settings_)};
@@ -179,13 +186,37 @@ void check_batch_settings(const SamplerSettings& settings) {
   }
 }
 
+// The first of the given options that a stream cannot serve, or null.
+const char* option_that_needs_all_samples(const SamplerSettings& settings) {
+  if (settings.subset) return "--data.subset";
+  if (settings.frames) return "--data.frames";
+  if (settings.draws.mix) return "--data.mix";
+  if (settings.draws.balance_sources) return "--data.balance-sources";
+  if (settings.draws.balance_classes) return "--data.balance-classes";
+  return settings.draws.epoch_samples ? "--data.epoch-samples" : nullptr;
+}
+
+std::unique_ptr<EpochOrder> make_order(const SamplerSettings& settings, const SampleSource& source,
+                                       const std::function<void(const std::string&)>& report) {
+  if (!is_drawn(settings, source)) return std::make_unique<PlainOrder>(settings, source);
+  std::vector<Pool> pools = make_pools(settings, source);
+  if (report) report(describe_epoch(pools, epoch_size(settings, pools)));
+  return std::make_unique<DrawnOrder>(settings, std::move(pools), source.weights);
+}
+
 }  // namespace
 
-std::unique_ptr<Sampler> make_sampler(const SamplerSettings& settings, SampleSource source) {
+bool is_drawn(const SamplerSettings& settings, const SampleSource& source) {
+  const DrawSettings& draws = settings.draws;
+  return !source.weights.empty() || draws.mixes() || draws.balance_classes || draws.epoch_samples;
+}
+
+std::unique_ptr<Sampler> make_sampler(const SamplerSettings& settings, SampleSource source,
+                                      const std::function<void(const std::string&)>& report) {
   check_batch_settings(settings);
   if (source.samples == DSH_STREAM) {
-    if (settings.subset || settings.frames) {
-      throw UsageError(std::string(settings.subset ? "--data.subset" : "--data.frames") +
+    if (const char* option = option_that_needs_all_samples(settings)) {
+      throw UsageError(std::string(option) +
                        " needs to know all samples, and this data is a stream: drop the option");
     }
     return std::make_unique<StreamSampler>(settings, std::move(source));
@@ -194,13 +225,14 @@ std::unique_ptr<Sampler> make_sampler(const SamplerSettings& settings, SampleSou
     throw UsageError("--data.subset asks for " + std::to_string(*settings.subset) +
                      " samples, and the data has " + std::to_string(source.samples) + ": lower it");
   }
-  if (!settings.frames) return std::make_unique<FixedSampler>(settings, source.samples);
+  std::unique_ptr<EpochOrder> order = make_order(settings, source, report);
+  if (!settings.frames) return std::make_unique<FixedSampler>(settings, std::move(order));
   if (std::ssize(source.lengths) != source.samples) {
     throw UsageError(
         "--data.frames needs each sample's length, and this data gives none: drop the option, or "
         "use data with lengths");
   }
-  return make_length_sampler(settings, source.lengths);
+  return make_length_sampler(settings, source, std::move(order));
 }
 
 }  // namespace dshost

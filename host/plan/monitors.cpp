@@ -66,7 +66,11 @@ std::optional<std::string> declared_mode(const std::string& metric,
       if (without_split(name) == without_split(metric)) return mode;
     }
   }
-  return usual_mode(metric);
+  if (auto mode = usual_mode(metric)) return mode;
+  // val/NAME/f1 is the f1 of one named validation set.
+  const size_t set_ends = metric.starts_with("val/") ? metric.find('/', 4) : std::string::npos;
+  if (set_ends == std::string::npos) return std::nullopt;
+  return declared_mode("val" + metric.substr(set_ends), plugins);
 }
 
 // --monitor, or else the first metric that a callback names.

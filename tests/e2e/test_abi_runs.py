@@ -72,3 +72,9 @@ def test_it_resumes_by_its_own_config_and_ends_as_it_did(tmp_path, name, changes
     for row, old in zip(run.history(), then.history(), strict=True):
         assert {key: row[key] for key in old} == pytest.approx(old, rel=TOLERANCE, abs=TOLERANCE)
     assert_same_weights(weights(run), weights(then), TOLERANCE)
+
+
+def test_an_option_that_1_0_lacked_cannot_change_its_order_unnoticed(tmp_path):
+    directory = copy_of("sharded", tmp_path)
+    changed = ["--config", directory / "config.json", "--data.epoch-samples", 50]
+    assert "data.epoch-samples: unset -> 50" in fit(directory, *changed, status=2).stderr

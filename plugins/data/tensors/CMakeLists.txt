@@ -1,3 +1,3 @@
 dshost_add_plugin(tensors
-  SOURCES npy.cpp table.cpp tensors.cpp
+  SOURCES npy.cpp table.cpp tables.cpp tensors.cpp
   LIBRARIES nlohmann_json::nlohmann_json)

@@ -15,6 +15,7 @@ using Columns = std::map<std::string, Column>;
 
 constexpr const char* kLengthsName = "lengths";
 constexpr const char* kDrawsName = "sampler.draws";
+constexpr const char* kWeightsName = "sampler.weights";
 
 std::string describe(const std::string& name, const Column& column) {
   return "tensor '" + name + "' (" + column.dtype + " " + safetensors::shape_text(column.shape) +
@@ -126,6 +127,31 @@ std::vector<int32_t> read_lengths(const std::string& name, const Column& column)
   return found->second(name, column);
 }
 
+template <class T>
+std::vector<double> convert_numbers(const Column& column) {
+  std::vector<double> numbers(column.shape[0]);
+  for (size_t row = 0; row < numbers.size(); ++row) {
+    numbers[row] = static_cast<double>(number_at<T>(column, row));
+  }
+  return numbers;
+}
+
+std::vector<double> read_numbers(const std::string& name, const Column& column) {
+  static const std::map<std::string, decltype(&convert_numbers<int8_t>)> kConverters{
+      {"I8", convert_numbers<int8_t>},    {"I16", convert_numbers<int16_t>},
+      {"I32", convert_numbers<int32_t>},  {"I64", convert_numbers<int64_t>},
+      {"U8", convert_numbers<uint8_t>},   {"U16", convert_numbers<uint16_t>},
+      {"U32", convert_numbers<uint32_t>}, {"U64", convert_numbers<uint64_t>},
+      {"F32", convert_numbers<float>},    {"F64", convert_numbers<double>},
+      {"BOOL", convert_numbers<uint8_t>}};
+  const auto found = kConverters.find(column.dtype);
+  if (found == kConverters.end() || safetensors::count_elements(column.shape) != column.shape[0]) {
+    throw std::runtime_error(describe(name, column) +
+                             " must hold one integer, float32 or float64 per sample");
+  }
+  return found->second(column);
+}
+
 std::vector<double> sum_draws(const Column& column) {
   const auto refuse = [&] {
     throw std::runtime_error(
@@ -155,12 +181,6 @@ void cut_to(std::vector<int32_t> lengths, const std::string& name, Column& colum
   column.lengths = std::move(lengths);
 }
 
-int32_t longest_of(const std::vector<int32_t>& lengths, std::span<const int64_t> rows) {
-  int32_t longest = 0;
-  for (const int64_t row : rows) longest = std::max(longest, lengths[row]);
-  return longest;
-}
-
 }  // namespace
 
 std::optional<Table> Table::open(const fs::path& directory, const std::string& split) {
@@ -187,6 +207,14 @@ Table::Table(fs::path path, Columns columns)
   if (has(kDrawsName)) {
     draws_up_to_ = sum_draws(columns_.at(kDrawsName));
     columns_.erase(kDrawsName);
+  }
+  if (auto weights = columns_.extract(kWeightsName)) weights_ = std::move(weights.mapped());
+  if (weights_ && !draws_up_to_.empty()) {
+    throw std::runtime_error(path_.string() + " holds both " + kDrawsName + " and " + kWeightsName +
+                             ": remove one of them");
+  }
+  if (weights_ && columns_.empty()) {
+    throw std::runtime_error(path_.string() + " holds no tensors but " + kWeightsName);
   }
   if (has(kLengthsName)) lengths_ = read_lengths(kLengthsName, columns_.at(kLengthsName));
   for (auto& [name, column] : columns_) {
@@ -218,28 +246,83 @@ void Table::trim(const std::string& name) {
   cut_to(lengths_, name, column);
 }
 
-int64_t Table::row_of(int64_t key, const BatchRequest& request) const {
-  if (key < 0 || key >= samples()) {
-    throw std::out_of_range(path_.string() + " has no sample " + std::to_string(key));
-  }
-  if (draws_up_to_.empty()) return key;
-  // In (0, 1], so that a row that is never to be drawn is not found at either end.
-  const double share = static_cast<double>((request.seed_of(key) >> 11) + 1) * 0x1p-53;
-  return std::ranges::lower_bound(draws_up_to_, share * draws_up_to_.back()) - draws_up_to_.begin();
+std::vector<double> Table::weights() const {
+  return weights_ ? read_numbers(kWeightsName, *weights_) : std::vector<double>();
 }
 
-void Table::load(const BatchRequest& request) const {
-  std::vector<int64_t> rows;
-  rows.reserve(request.size());
-  for (const int64_t key : request.keys()) rows.push_back(row_of(key, request));
-  for (const auto& [name, column] : columns_) {
-    std::vector<int64_t> shape = column.shape;
-    shape[0] = request.size();
-    if (!column.lengths.empty()) shape[1] = longest_of(column.lengths, rows);
-    auto* target =
-        static_cast<std::byte*>(request.allocate(name.c_str(), column.dtype.c_str(), shape));
-    for (const int64_t row : rows)
-      target = copy_row(column, row, std::span(shape).subspan(1), target);
+std::vector<int32_t> Table::classes(const std::string& name) const {
+  if (!has(name)) {
+    throw UsageError("--tensors.classes needs a tensor '" + name + "', and " + path_.string() +
+                     " has none");
+  }
+  if (!draws_up_to_.empty()) {
+    throw UsageError("--tensors.classes cannot be combined with the tensor " +
+                     std::string(kDrawsName) + " in " + path_.string() + ": use " + kWeightsName);
+  }
+  std::vector<int32_t> classes;
+  for (const double label : read_numbers(name, columns_.at(name))) {
+    if (label != std::floor(label) || std::abs(label) > INT32_MAX) {
+      throw UsageError(describe(name, columns_.at(name)) + " gives sample " +
+                       std::to_string(classes.size()) + " the class " + std::to_string(label) +
+                       ", but --tensors.classes needs whole numbers of at most 32 bits");
+    }
+    classes.push_back(static_cast<int32_t>(label));
+  }
+  return classes;
+}
+
+std::string Table::name_of(int64_t sample) const {
+  return draws_up_to_.empty() ? path_.string() + ", row " + std::to_string(sample) : "";
+}
+
+void Table::require_layout_of(const Table& other) const {
+  const std::string reason = ", but samples of both must fit into one batch";
+  for (const auto& [mine, theirs] : {std::pair(this, &other), std::pair(&other, this)}) {
+    for (const auto& [name, column] : mine->columns_) {
+      if (!theirs->has(name)) {
+        throw std::runtime_error(mine->path_.string() + " has a tensor '" + name + "' and " +
+                                 theirs->path_.string() + " has none" + reason);
+      }
+      const Column& twin = theirs->columns_.at(name);
+      if (twin.dtype != column.dtype || !std::ranges::equal(std::span(twin.shape).subspan(1),
+                                                            std::span(column.shape).subspan(1))) {
+        throw std::runtime_error(describe(name, column) + " and " + describe(name, twin) +
+                                 " differ in type or shape" + reason);
+      }
+    }
+  }
+}
+
+Table::Row Table::row_of(int64_t sample, uint64_t seed) const {
+  if (sample < 0 || sample >= samples()) {
+    throw std::out_of_range(path_.string() + " has no sample " + std::to_string(sample));
+  }
+  if (draws_up_to_.empty()) return {this, sample};
+  // In (0, 1], so that a row that is never to be drawn is not found at either end.
+  const double share = static_cast<double>((seed >> 11) + 1) * 0x1p-53;
+  return {this, std::ranges::lower_bound(draws_up_to_, share * draws_up_to_.back()) -
+                    draws_up_to_.begin()};
+}
+
+void Table::load(std::span<const Row> rows, const BatchRequest& request) {
+  const Table* const first = rows.front().table;
+  for (const auto& entry : first->columns_) {
+    const auto column_of = [&](const Row& row) -> const Column& {
+      return row.table == first ? entry.second : row.table->columns_.at(entry.first);
+    };
+    std::vector<int64_t> shape = entry.second.shape;
+    shape[0] = std::ssize(rows);
+    if (!entry.second.lengths.empty()) {
+      shape[1] = 0;
+      for (const Row& row : rows) {
+        shape[1] = std::max<int64_t>(shape[1], column_of(row).lengths[row.index]);
+      }
+    }
+    auto* target = static_cast<std::byte*>(
+        request.allocate(entry.first.c_str(), entry.second.dtype.c_str(), shape));
+    for (const Row& row : rows) {
+      target = copy_row(column_of(row), row.index, std::span(shape).subspan(1), target);
+    }
   }
 }
 

@@ -4,7 +4,7 @@
 #include <dshost/sdk/data_files.hpp>
 #include <sstream>
 
-#include "table.hpp"
+#include "tables.hpp"
 
 namespace dshost::tensors {
 namespace {
@@ -44,32 +44,51 @@ class Tensors final : public Data {
     // Not in the constructor, since a model's `prepare` may make the folder.
     const fs::path directory = find_directory(host());
     const std::string name = kSplitNames.at(index_of(split));
-    std::optional<Table>& table = tables_.at(index_of(split));
-    table = Table::open(directory, name);
-    if (!table && split == Split::kPredict) table = Table::open(directory, "test");
-    if (!table) {
+    std::optional<Tables>& tables = splits_.at(index_of(split));
+    tables = Tables::open(directory, name);
+    if (!tables && split == Split::kPredict) tables = Tables::open(directory, "test");
+    if (!tables) {
       if (split != kNeededSplits.at(run().command)) return 0;
       throw UsageError(directory.string() + " holds neither " + name + ".safetensors nor " + name +
                        "/NAME.npy");
     }
-    for (const fs::path& file : table->files()) add_data_file(host(), file);
-    std::istringstream names(host().option<std::optional<std::string>>("trim").value_or(""));
-    for (std::string tensor; std::getline(names >> std::ws, tensor, ',');) {
-      // Data to predict from often lacks the targets.
-      if (split != Split::kPredict || table->has(tensor)) table->trim(tensor);
+    for (Table& table : tables->all()) {
+      for (const fs::path& file : table.files()) add_data_file(host(), file);
+      trim(table, split);
+      // Validation and test sets never share a batch.
+      if (split == Split::kTrain || split == Split::kPredict) {
+        table.require_layout_of(tables->all().front());
+      }
     }
-    return table->samples();
+    return tables->samples();
   }
 
   const int32_t* lengths(Split split) override { return opened(split).lengths(); }
+  std::vector<double> sample_weights(Split split) override { return opened(split).weights(); }
+  std::vector<NamedSource> named_sources(Split split) override { return opened(split).sources(); }
+
+  std::vector<int32_t> sample_classes(Split split) override {
+    const auto name = host().option<std::optional<std::string>>("classes");
+    return name ? opened(split).classes(*name) : std::vector<int32_t>();
+  }
+
+  std::string sample_name(Split split, int64_t key) override { return opened(split).name_of(key); }
   void load(const BatchRequest& request) override { opened(request.split()).load(request); }
 
  private:
-  [[nodiscard]] const Table& opened(Split split) const {
-    return tables_.at(index_of(split)).value();
+  void trim(Table& table, Split split) const {
+    std::istringstream names(host().option<std::optional<std::string>>("trim").value_or(""));
+    for (std::string tensor; std::getline(names >> std::ws, tensor, ',');) {
+      // Data to predict from often lacks the targets.
+      if (split != Split::kPredict || table.has(tensor)) table.trim(tensor);
+    }
   }
 
-  std::array<std::optional<Table>, kSplitNames.size()> tables_;
+  [[nodiscard]] const Tables& opened(Split split) const {
+    return splits_.at(index_of(split)).value();
+  }
+
+  std::array<std::optional<Tables>, kSplitNames.size()> splits_;
 };
 
 }  // namespace
@@ -81,6 +100,8 @@ DSHOST_PLUGIN(dshost::tensors::Tensors, {
     {"name": "dir", "type": "path",
      "help": "The folder with train.safetensors or train/NAME.npy, etc.; by default --model.data"},
     {"name": "trim", "type": "string",
-     "help": "Padded tensors, comma-separated, to cut to the longest sample of each batch"}
+     "help": "Padded tensors, comma-separated, to cut to the longest sample of each batch"},
+    {"name": "classes", "type": "string",
+     "help": "The tensor that holds each sample's class, for --data.balance-classes"}
   ]
 });

@@ -99,6 +99,11 @@ class Toy : public dshost::Model {
       }
       trace_.flush();
     }
+    if (trace_.is_open() && !step.source().empty() && !step.filler()) {
+      std::ofstream sets(std::string(run().directory) + "/sets-" + std::to_string(run().rank),
+                         std::ios::app);
+      for (const int64_t key : step.keys()) sets << step.source() << ' ' << key << '\n';
+    }
     if (faults_ && step.training() && !step.filler()) faults_->strike(run().progress->step + 1);
     const at::Tensor keys =
         at::tensor(at::IntArrayRef(step.keys().data(), step.keys().size()), at::kLong)
@@ -187,7 +192,7 @@ DSHOST_PLUGIN(Toy, {
     {"name": "outlier", "type": "int", "help": "This training sample has a huge loss"},
     {"name": "faults", "type": "path", "alters-result": false, "help": "See faults.hpp"},
     {"name": "trace", "type": "bool", "default": false, "alters-result": false,
-     "help": "Append 'epoch step key' for each training sample to keys-RANK"}
+     "help": "Append 'epoch step key' for each training sample to keys-RANK, and 'set key' to sets-RANK"}
   ],
   "defaults": {"batch-size": 8, "max-epochs": 2, "optim.lr": 0.01}
 });

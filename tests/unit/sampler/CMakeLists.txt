@@ -1,5 +1,5 @@
 dshost_add_unit_test(sampler_test
-  SOURCES fixed_sampler_test.cpp length_sampler_test.cpp
+  SOURCES drawn_order_test.cpp fixed_sampler_test.cpp length_sampler_test.cpp
   LIBRARIES dshost_sampler)
 
 add_executable(sampler_bench sampler_bench.cpp)

@@ -36,4 +36,16 @@ int main() {
   });
   std::printf("planning a step of 64 out of 3,000,000,000 samples: %.1f us\n",
               planning / kSteps * 1e6);
+
+  const std::vector<double> weights(lengths.begin(), lengths.end());
+  const std::vector<dshost::NamedKeys> sources{{"a", {0, 9'000'000}},
+                                               {"b", {9'000'000, 1'000'000}}};
+  const auto drawn = dshost::make_sampler(
+      {.shuffle = true, .batch_size = 64, .draws = {.mix = "a=1,b=1"}},
+      {.samples = std::ssize(weights), .weights = weights, .sources = sources});
+  const double drawing = seconds_of([&] {
+    for (int64_t step = 0; step < kSteps; ++step) drawn->plan(0, step * 64);
+  });
+  std::printf("drawing a step of 64 out of 10,000,000 weighted samples in two sources: %.1f us\n",
+              drawing / kSteps * 1e6);
 }

@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "plugins/data/tensors/npy.hpp"
-#include "plugins/data/tensors/table.hpp"
+#include "plugins/data/tensors/tables.hpp"
 #include "tests/unit/store/fixture.hpp"
 
 namespace dshost::store {
@@ -18,7 +18,7 @@ struct Recorder : dsh_batch_request {
     std::vector<int32_t> values;
   };
 
-  Recorder(const tensors::Table& table, const std::vector<int64_t>& wanted,
+  Recorder(const tensors::Tables& table, const std::vector<int64_t>& wanted,
            uint64_t epochs_seed = 0)
       : dsh_batch_request{.size = DSH_BATCH_REQUEST_SIZE,
                           .seed = epochs_seed,
@@ -52,8 +52,8 @@ TEST_F(TensorsPlugin, TrimsOnlyTheNamedTensorsToEachBatchsLongest) {
       scratch / "train.safetensors",
       {piece_of("frames", "I32", {3, 3, 2}, 0, rows), piece_of("kept", "I32", {3, 6}, 0, rows),
        piece_of<int32_t>("lengths", "I32", {3}, 0, {1, 3, 2})});
-  tensors::Table table = *tensors::Table::open(scratch, "train");
-  table.trim("frames");
+  tensors::Tables table = *tensors::Tables::open(scratch, "train");
+  table.all().front().trim("frames");
 
   const auto batch = Recorder(table, {2, 0}).batch;
   EXPECT_THAT(batch.at("frames").shape, ElementsAre(2, 2, 2));
@@ -76,7 +76,7 @@ TEST_F(TensorsPlugin, ReadsAndTrimsAnArrayInFortranOrderWithBigEndianNumbers) {
   std::ofstream(scratch / "train/x.lengths.npy")
       << npy_text("{'descr': '>i4', 'fortran_order': False, 'shape': (2,)}",
                   std::string("\0\0\0\3\0\0\0\2", 8));
-  const tensors::Table table = *tensors::Table::open(scratch, "train");
+  const tensors::Tables table = *tensors::Tables::open(scratch, "train");
 
   EXPECT_THAT(Recorder(table, {1, 0}).batch.at("x").values,
               ElementsAre(100, 101, 110, 111, 120, 121, 0, 1, 10, 11, 20, 21));
@@ -88,7 +88,7 @@ TEST_F(TensorsPlugin, DrawsRowsAfreshInEachEpochAsOftenAsTheirDrawsSay) {
                 {piece_of<int32_t>("row", "I32", {5}, 0, {0, 1, 2, 3, 4}),
                  piece_of<int32_t>("lengths", "I32", {5}, 0, {1, 1, 1, 1, 1}),
                  piece_of<double>("sampler.draws", "F64", {5}, 0, {0, 1000, 0, 3000, 0})});
-  const tensors::Table table = *tensors::Table::open(scratch, "train");
+  const tensors::Tables table = *tensors::Tables::open(scratch, "train");
   ASSERT_EQ(table.samples(), 4000);
   EXPECT_EQ(table.lengths(), nullptr);
 
@@ -105,7 +105,7 @@ TEST_F(TensorsPlugin, RefusesDrawsThatAreNoCounts) {
   for (const double draws : {-1.0, 0.0, std::nan(""), 1e300}) {
     write_tensors(scratch / "train.safetensors",
                   {piece_of<double>("sampler.draws", "F64", {1}, 0, {draws})});
-    EXPECT_THAT(error_of([&] { tensors::Table::open(scratch, "train"); }),
+    EXPECT_THAT(error_of([&] { tensors::Tables::open(scratch, "train"); }),
                 HasSubstr("how often an epoch draws"));
     std::filesystem::remove(scratch / "train.safetensors");
   }

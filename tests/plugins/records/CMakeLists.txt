@@ -1,0 +1,1 @@
+dshost_add_plugin(records SOURCES records.cpp)
