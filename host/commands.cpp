@@ -1,6 +1,7 @@
 #include "host/commands.hpp"
 
 #include <cstdlib>
+#include <functional>
 #include <iostream>
 
 #include "core/job/job.hpp"
@@ -14,6 +15,9 @@
 #include "host/new/project.hpp"
 #include "host/plan/plan_text.hpp"
 #include "host/rerun/rerun.hpp"
+#include "host/status/compare.hpp"
+#include "host/status/runs.hpp"
+#include "host/status/status.hpp"
 
 namespace dshost::host {
 namespace {
@@ -52,6 +56,7 @@ std::string help(const CommandLine& line) {
   const std::string topic = checked_operand(line);
   const Registry registry = plugins_in_reach(line);
   if (topic == "check") return check_help();
+  if (contains(status_commands(), topic) && !registry.find(topic)) return status_help(topic);
   if (topic.empty() || (contains(all_commands(), topic) && !registry.find(topic))) {
     return general_help(registry);
   }
@@ -60,6 +65,7 @@ std::string help(const CommandLine& line) {
 
 // --help adds the options of the plugins that the rest of the line names.
 std::string help_flag(const CommandLine& line) {
+  if (contains(status_commands(), line.command)) return status_help(line.command);
   const Registry registry = plugins_in_reach(line);
   std::string text = line.command == "check" ? check_help() : general_help(registry);
   for (const Names& references : {line.values("plugin"), line.operands}) {
@@ -93,10 +99,22 @@ std::string complete(const CommandLine& line) {
   return names.empty() ? "" : join(names, "\n") + "\n";
 }
 
-using Printer = std::string (*)(const CommandLine&);
+std::string report_on_runs(const std::string& program, const CommandLine& line) {
+  // Only as the first word does the command decide how the line is split.
+  if (std::ranges::any_of(line.flags, [&](const Flag& flag) {
+        return flag.is_setting && contains(flag_names(line.command), flag.name);
+      })) {
+    throw UsageError("write `dshost " + line.command + "` first, and its options after it");
+  }
+  refuse_other_flags(line);
+  if (line.command == "status") return status::show_status(program, line);
+  return line.command == "runs" ? status::list_runs(line) : status::compare_runs(line);
+}
+
+using Printer = std::function<std::string(const CommandLine&)>;
 
 // Null unless the command ends by printing a text.
-Printer printer_for(const CommandLine& line) {
+Printer printer_for(const std::string& program, const CommandLine& line) {
   if (line.has("help")) return help_flag;
   if (line.has("version")) {
     return [](const CommandLine& given) { return version_text(plugins_in_reach(given)); };
@@ -105,6 +123,7 @@ Printer printer_for(const CommandLine& line) {
   if (line.command == "plugins") return list_plugins;
   if (line.command == "new") return new_project;
   if (line.command == "complete") return complete;
+  if (contains(status_commands(), line.command)) return std::bind_front(report_on_runs, program);
   if (line.command == "check" || line.command == "rerun") return nullptr;
   return line.has("print-config") || line.has("dry-run") ? preview : nullptr;
 }
@@ -112,7 +131,7 @@ Printer printer_for(const CommandLine& line) {
 int dispatch(const std::string& program, const Names& arguments, const StopSignals& signals) {
   if (arguments.empty()) throw UsageError("no MODEL was given; see `dshost --help`");
   const CommandLine line = parse_command_line(arguments);
-  const Printer printer = printer_for(line);
+  const Printer printer = printer_for(program, line);
   int status = kExitFinished;
   if (printer != nullptr) {
     signals.stand_down();

@@ -11,6 +11,7 @@
 #include "host/base/signals.hpp"
 #include "host/config/request.hpp"
 #include "host/launch/failure_record.hpp"
+#include "host/launch/invocation.hpp"
 #include "host/launch/rank.hpp"
 #include "host/launch/starting_point.hpp"
 #include "host/load/discovery.hpp"
@@ -20,8 +21,7 @@ namespace {
 
 using nlohmann::json;
 
-Plan plan_guest(const json& order) {
-  const Request request = read_request(parse_command_line(order.at("arguments")));
+Plan plan_guest(const Request& request, const json& order) {
   const Machine machine = Machine::probe();
   const Placement given{.process_count = order.at("world size"),
                         .process = order.at("rank"),
@@ -36,7 +36,7 @@ Plan plan_guest(const json& order) {
 
 // What a launcher does for the directory while its ranks work.
 void watch(const std::stop_token& stop, RunDirectory& directory, const RankStatus& status,
-           const StartingPoint& start) {
+           const StartingPoint& start, const Invocation& invocation) {
   constexpr std::chrono::milliseconds kLookInterval{200};
   std::mutex mutex;
   std::unique_lock lock(mutex);
@@ -44,8 +44,10 @@ void watch(const std::stop_token& stop, RunDirectory& directory, const RankStatu
   try {
     for (bool has_begun = false; !stop.stop_requested();) {
       never.wait_for(lock, stop, kLookInterval, [] { return false; });
-      directory.watch();
-      if (status.began && !std::exchange(has_begun, true)) start.record();
+      directory.watch(status);
+      if (!status.began || std::exchange(has_begun, true)) continue;
+      start.record();
+      invocation.record_beginning();
     }
   } catch (const std::exception& error) {
     report(DSH_LOG_ERROR, error.what());
@@ -82,7 +84,8 @@ int run_guest(const json& order, std::string& failure) {
   handlers.watch_children_again();
   if (late_signal != 0) std::raise(std::exchange(late_signal, 0));
 
-  const Plan plan = plan_guest(order);
+  const Request request = read_request(parse_command_line(order.at("arguments")));
+  const Plan plan = plan_guest(request, order);
   for (const std::string& warning : plan.warnings) report(DSH_LOG_WARNING, warning);
   FoldersToRelease folders;
   RunDirectory directory(plan);
@@ -94,8 +97,17 @@ int run_guest(const json& order, std::string& failure) {
   const RankStatus& status = stay->page.status;
   stay->rank.emplace(RankSetup{stay->plan, directory, rendezvous, signals.first(), 0, stay->page,
                                /*is_guest=*/true, order.at("is scratch")});
-  const std::jthread watcher(watch, std::ref(directory), std::cref(status), std::cref(start));
+  Invocation invocation(request, plan, directory, order.at("script"));
+  std::jthread watcher(watch, std::ref(directory), std::cref(status), std::cref(start),
+                       std::cref(invocation));
   const int exit_status = stay->rank->run();
+  watcher = {};  // which waits for it
+  const RankEnd leader{.exit_status = exit_status,
+                       .step = status.step,
+                       .epoch = status.epoch,
+                       .samples = status.samples,
+                       .planned_steps = status.planned_steps};
+  if (status.began) invocation.record_end(leader, signals.first());
   if (status.failed_at_ns == 0) {
     if (exit_status == 0) pass_on(signals.first());
     folders.paths = {directory.path(), directory.output()};
@@ -103,7 +115,6 @@ int run_guest(const json& order, std::string& failure) {
   }
 
   failure = name_held_folders(status.failure.data());
-  const RankEnd leader{.step = status.step, .epoch = status.epoch, .samples = status.samples};
   record_failure({.rank = plan.topology.rank(0), .report = failure},
                  status.began ? &leader : nullptr, directory);
   std::ignore = stay.release();

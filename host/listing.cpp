@@ -24,6 +24,9 @@ Usage:
   dshost [fit] [OPTION...] MODEL        trains, or resumes the run in --run-dir
   dshost validate|test|predict [OPTION...] MODEL
                                         evaluates the weights in --run-dir or --init-from
+  dshost status RUN                     shows how a run is doing, and how to resume it
+  dshost runs [DIR]                     lists the runs in a folder; see `dshost runs --help`
+  dshost compare RUN...                 shows how runs differ in settings and metrics
   dshost rerun RUN STEP [OPTION...]     shows the samples, loss and gradients of a run's step
   dshost plugins [FILTER] [--kind KIND] [--json]
                                         lists the installed models, optimizers, callbacks, ...
@@ -56,6 +59,40 @@ Usage:
 Other options, such as the plugin's own, go to those runs. --max-steps is their length (default: 12).
 
 Exit status: 0 no check failed, 1 one did, 2 bad usage.
+
+Options:
+)";
+
+constexpr const char* kStatusUsage = R"(Shows how a run is doing, and the command that resumes it.
+
+Usage:
+  dshost status RUN [OPTION...]         RUN is a run directory, or a search of dshost-tune
+
+A run is running, stopped, finished, failed or dead. A dead run was killed before it could save.
+This only reads the directory, and works on any node that sees it.
+
+Options:
+)";
+
+constexpr const char* kRunsUsage = R"(Lists the runs in a folder and in the folders below it.
+
+Usage:
+  dshost runs [DIR] [OPTION...]         DIR is runs by default, or . if there is no such folder
+
+A COLUMN is run, model, state, step, left, changed or score, or the name of a metric or a setting.
+A STATE is running, stopped, finished, failed, dead or unknown.
+
+Example: dshost runs --sort val/accuracy --reverse --column optim.lr
+
+Options:
+)";
+
+constexpr const char* kCompareUsage =
+    R"(Shows the settings in which runs differ, their metrics side by side, and the first step at
+which each run's metrics differ from the first run's.
+
+Usage:
+  dshost compare RUN RUN... [OPTION...]
 
 Options:
 )";
@@ -177,6 +214,12 @@ std::string general_help(const Registry& registry) {
 std::string check_help() {
   return kCheckUsage + check_flags_help() + "\n" +
          entry("CHECK", "is " + either(check::check_names()));
+}
+
+std::string status_help(const std::string& command) {
+  const std::map<std::string, const char*> usage{
+      {"status", kStatusUsage}, {"runs", kRunsUsage}, {"compare", kCompareUsage}};
+  return usage.at(command) + status_flags_help(command);
 }
 
 std::string plugin_help(const PluginFile& file) {

@@ -18,6 +18,7 @@ std::string plugin_json(const std::vector<PluginRef>& files);
 
 std::string general_help(const Registry& registry);
 std::string check_help();
+std::string status_help(const std::string& command);  // one of status_commands()
 std::string plugin_help(const PluginFile& file);
 std::string version_text(const Registry& registry);
 

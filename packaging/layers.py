@@ -13,6 +13,7 @@ SHARED = ["core/store", "core/job"]
 CORE = ["core", "core/loop", "core/resume", "core/routine", "core/inspect", "core/step"]
 CORE += ["core/exact", "core/model", "core/data", "core/sampler", "core/media", "core/run", *SHARED]
 HOST = ["host", "host/completion", "host/check", "host/new", "host/ckpt", "host/rerun"]
+HOST += ["host/status"]
 HOST += ["host/launch", "host/watch", "host/gate", "host/load", "host/plan", "host/config"]
 HOST += ["host/registry", "host/base", *SHARED]
 

@@ -8,6 +8,7 @@
 #include "host/new/project.hpp"
 #include "host/plan/selection.hpp"
 #include "host/registry/default_plugins.hpp"
+#include "host/status/runs.hpp"
 
 namespace dshost::host {
 namespace {
@@ -24,6 +25,7 @@ Names ckpt_words(const Names& operands, const std::string& typed) {
 
 // `check` names its plugin where a run names its model.
 CommandLine as_a_run(CommandLine line) {
+  if (contains(status_commands(), line.command)) line.operands.clear();
   if (line.command != "check") return line;
   for (const std::string& plugin : line.operands) line.flags.push_back({"plugin", plugin});
   line.operands = line.values("subject");
@@ -80,6 +82,7 @@ class Line {
   Names operands(bool is_first_word) const {
     if (line_.command == "new") return line_.operands.empty() ? template_kinds() : Names{};
     if (!line_.operands.empty() || line_.command == "rerun") return {};
+    if (contains(status_commands(), line_.command)) return {};
     if (contains({"help", "plugins", "check"}, line_.command)) return registry().names();
     Names names = registry().names(Kind::kModel);
     if (line_.command.empty()) append(names, all_commands());
@@ -100,6 +103,8 @@ class Line {
       std::erase_if(names, [&](const std::string& name) { return contains(models, name); });
       return names;
     }
+    if (flag == "state" && line_.command == "runs") return status::state_names();
+    if (flag == "sort" && line_.command == "runs") return status::own_columns();
     if (flag == "kind" && line_.command == "plugins") return plugin_kinds();
     if (flag == "subject" && line_.command == "check") return registry().names(Kind::kModel);
     if ((flag == "only" || flag == "skip") && line_.command == "check") return check::check_names();

@@ -45,11 +45,28 @@ po::options_description check_flags() {
   return flags;
 }
 
+po::options_description status_flags(const std::string& command) {
+  po::options_description flags(/*line_length=*/100, /*min_description_length=*/60);
+  if (command == "status") {
+    flags.add_options()("plot", text("METRIC"), "Plot this metric in place of the loss");
+  }
+  if (command == "runs") {
+    flags.add_options()                                                                           //
+        ("sort", text("COLUMN,..."), "Sort by these columns, metrics or settings, lowest first")  //
+        ("reverse", "Put the highest first")                                                      //
+        ("column", text("NAME,..."), "Also show these metrics or settings")                       //
+        ("state", text("STATE,..."), "List only the runs in these states");
+  }
+  flags.add_options()("json", "Print JSON");
+  return flags;
+}
+
 // Those of a run, since any command may be asked for --help, and the command's own.
 po::options_description flags_of(const std::string& command) {
   po::options_description flags = run_flags();
   if (command == "plugins") flags.add_options()("kind", text("KIND"), "")("json", "");
   if (command == "check") flags.add(check_flags());
+  if (contains(status_commands(), command)) flags.add(status_flags(command));
   return flags;
 }
 
@@ -103,7 +120,8 @@ std::vector<po::option> split(const Names& arguments, const std::string& command
 
 // A command with flags of its own, which must be known before the line is split.
 std::string likely_command(const Names& arguments) {
-  if (!arguments.empty() && arguments.front() == "check") return "check";
+  std::string first = arguments.empty() ? "" : arguments.front();
+  if (first == "check" || contains(status_commands(), first)) return first;
   if (contains(arguments, "plugins")) return "plugins";
   return contains(arguments, "check") ? "check" : "";
 }
@@ -170,11 +188,14 @@ std::string host_flags_help() { return help_of(run_flags()); }
 
 std::string check_flags_help() { return help_of(check_flags()); }
 
+std::string status_flags_help(const std::string& command) { return help_of(status_flags(command)); }
+
 Names flag_names(const std::string& command) {
   if (command == "plugins") return {"kind", "json", "plugin-dir"};
   if (command == "help" || command == "new") return {"plugin-dir"};
   Names names;
-  const po::options_description flags = flags_of(command);
+  const po::options_description flags =
+      contains(status_commands(), command) ? status_flags(command) : flags_of(command);
   for (const auto& flag : flags.options()) names.push_back(flag->long_name());
   return names;
 }

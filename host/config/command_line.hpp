@@ -11,8 +11,11 @@ namespace dshost::host {
 
 // In the order of DSH_FIT, DSH_VALIDATE, ...
 inline Names run_commands() { return {"fit", "validate", "test", "predict"}; }
+// Those that only read run directories.
+inline Names status_commands() { return {"status", "runs", "compare"}; }
 inline Names all_commands() {
-  return {"fit", "validate", "test", "predict", "rerun", "plugins", "help", "ckpt", "new", "check"};
+  return {"fit",   "validate", "test", "predict", "status", "runs", "compare",
+          "rerun", "plugins",  "help", "ckpt",    "new",    "check"};
 }
 // With those that only programs use.
 inline Names reserved_commands() {
@@ -47,6 +50,7 @@ CommandLine parse_command_line(const Names& arguments);
 // The host's own flags of a run, and those of `dshost check`, as help texts.
 std::string host_flags_help();
 std::string check_flags_help();
+std::string status_flags_help(const std::string& command);
 
 // The host's own flags of any command, without dashes, and whether one of them takes no value.
 Names flag_names(const std::string& command);

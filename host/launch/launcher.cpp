@@ -5,6 +5,7 @@
 #include "host/base/log.hpp"
 #include "host/base/process.hpp"
 #include "host/launch/failure_record.hpp"
+#include "host/launch/invocation.hpp"
 #include "host/launch/starting_point.hpp"
 #include "host/launch/supervisor.hpp"
 #include "host/load/discovery.hpp"
@@ -52,12 +53,18 @@ void publish(const Failure& failure, const RankEnd* leader, const RunDirectory& 
   record_failure(failure, leader, directory);
 }
 
-int run_with_restarts(const Plan& plan, RunDirectory& directory, Rendezvous rendezvous,
-                      const StopSignals& signals, const std::function<void()>& on_work) {
+int run_with_restarts(const Request& request, const Plan& plan, RunDirectory& directory,
+                      Rendezvous rendezvous, const StopSignals& signals,
+                      const std::function<void()>& on_work) {
   const int64_t allowed = std::get<int64_t>(plan.settings["max-restarts"]);
   StartingPoint start(plan, directory.path(), rendezvous.agents);
   FailureNotes notes(directory.logs(), plan.topology);
-  const Milestones milestones{.on_beginning = [&] { start.record(); }, .on_work = on_work};
+  Invocation invocation(request, plan, directory);
+  const auto on_beginning = [&] {
+    start.record();
+    invocation.record_beginning();
+  };
+  const Milestones milestones{.on_beginning = on_beginning, .on_work = on_work};
   bool has_begun = false;
   for (int64_t restarts = 0;; ++restarts) {
     const Plan attempt = with_setting(plan, "resume", start.resume().text());
@@ -65,6 +72,7 @@ int run_with_restarts(const Plan& plan, RunDirectory& directory, Rendezvous rend
         attempt, directory, std::exchange(rendezvous, {}), signals, notes, milestones);
     const RankEnd* leader = leader_that_began(ends);
     has_begun |= leader != nullptr;
+    if (leader != nullptr) invocation.record_end(*leader, signals.first());
     const std::optional<Failure> failure =
         signals.must_quit() ? find_root_cause(ends) : notes.conclude(ends);
     if (!failure) return std::ranges::max(ends, {}, &RankEnd::exit_status).exit_status;
@@ -113,8 +121,8 @@ int launch(const std::string& program, const Request& request, const StopSignals
   const auto on_work = [&] {
     if (has_stand_in) outlive_stand_in();
   };
-  const int status = run_with_restarts(with_setting(plan, "run-dir", directory.name()), directory,
-                                       std::move(rendezvous), signals, on_work);
+  const int status = run_with_restarts(request, with_setting(plan, "run-dir", directory.name()),
+                                       directory, std::move(rendezvous), signals, on_work);
   if (status == kExitUsage) directory.discard_if_unused();
   if (status == kExitSuspended && plan.topology.placement.process == 0) {
     // The directory may have been moved meanwhile.

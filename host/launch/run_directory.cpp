@@ -74,11 +74,13 @@ void RunDirectory::create_default(bool must_be_new) {
   }
 }
 
-void RunDirectory::watch() {
+void RunDirectory::watch(const RankStatus& first_rank) {
   const auto now = std::chrono::steady_clock::now();
+  pulse_.look(first_rank, now);
   if (!lock_ || now - watched_at_ < RunLock::kRenewal) return;
   watched_at_ = now;
-  const bool was_missing = std::exchange(lock_is_missing_, !lock_->renew());
+  const bool was_missing =
+      std::exchange(lock_is_missing_, !lock_->renew(pulse_.read(first_rank, now).line()));
   std::error_code unreadable;
   if (!lock_is_missing_) {
     follow_move();

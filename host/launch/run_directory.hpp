@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "host/launch/pulse.hpp"
 #include "host/launch/run_lock.hpp"
 #include "host/plan/plan.hpp"
 
@@ -27,9 +28,9 @@ class RunDirectory {
   std::filesystem::path logs() const;
   std::filesystem::path log_file(int rank) const;
 
-  // Call it often while the ranks run. It renews the lock, and throws if the directory has been
-  // deleted or has become another run's.
-  void watch();
+  // Call it often while the ranks run. It renews the lock, with the progress of this process's
+  // first rank, and throws if the directory has been deleted or has become another run's.
+  void watch(const RankStatus& first_rank);
 
   // For a forked rank, so that the lock ends with the launcher. The launcher's hold is unaffected.
   void close_lock();
@@ -50,6 +51,7 @@ class RunDirectory {
   std::optional<RunLock> lock_;
   std::chrono::steady_clock::time_point watched_at_ = std::chrono::steady_clock::now();
   bool lock_is_missing_ = false;
+  PulseMeter pulse_;
 };
 
 }  // namespace dshost::host

@@ -16,7 +16,8 @@
 #include "host/base/log.hpp"
 
 // The file's first line names the holder for people. While the lock is held, a second line has the
-// holder's kernel, pid namespace, pid, a random number, and the count of its renewals.
+// holder's kernel, pid namespace, pid, a random number, and the count of its renewals. A third has
+// its note. The file is never cut while it is held, so the end of a longer note may follow that.
 namespace dshost::host {
 namespace {
 
@@ -50,34 +51,40 @@ Process this_process() {
   return process;
 }
 
-// Nothing if the lock was given back.
-std::optional<Process> process_in(const std::string& text) {
-  std::istringstream lines(text);
-  std::string holder;
-  Process process;
-  std::getline(lines, holder) >> process.kernel >> process.pid_namespace >> process.pid;
-  return process.pid > 0 ? std::optional(process) : std::nullopt;
-}
-
-bool is_surely_dead(const Process& holder, bool has_flock) {
-  const Process self = this_process();
-  if (holder.kernel != self.kernel || self.kernel == "unknown") return false;
-  return has_flock || (holder.pid_namespace == self.pid_namespace && ::kill(holder.pid, 0) != 0 &&
-                       errno == ESRCH);
+bool is_surely_dead(const LockText& lock, bool has_flock) {
+  if (lock.kernel != this_process().kernel || lock.kernel == "unknown") return false;
+  return has_flock || (lock.pid_is_ours_to_see() && ::kill(lock.pid, 0) != 0 && errno == ESRCH);
 }
 
 std::string make_signature() {
-  std::array<char, HOST_NAME_MAX + 1> host{};
-  ::gethostname(host.data(), host.size() - 1);
   const Process self = this_process();
   std::ostringstream text;
-  text << "pid " << self.pid << " on " << host.data() << '\n'
+  text << RunLock::own_name() << '\n'
        << self.kernel << ' ' << self.pid_namespace << ' ' << self.pid << ' '
        << std::random_device()() << ' ';
   return text.str();
 }
 
 }  // namespace
+
+LockText::LockText(const std::string& text) {
+  std::istringstream lines(text);
+  std::string counts;
+  std::getline(lines, holder) >> kernel >> pid_namespace >> pid;
+  std::getline(std::getline(lines, counts), note);
+  pid = std::max(pid, 0);
+}
+
+bool LockText::pid_is_ours_to_see() const {
+  const Process self = this_process();
+  return kernel == self.kernel && kernel != "unknown" && pid_namespace == self.pid_namespace;
+}
+
+std::string RunLock::own_name() {
+  std::array<char, HOST_NAME_MAX + 1> host{};
+  ::gethostname(host.data(), host.size() - 1);
+  return "pid " + std::to_string(::getpid()) + " on " + host.data();
+}
 
 RunLock::RunLock(fs::path folder, std::chrono::milliseconds patience)
     : folder_(std::move(folder)),
@@ -101,7 +108,7 @@ RunLock::~RunLock() {
   ::flock(file_.get(), LOCK_UN);  // a child of a guest's process may still have the descriptor
 }
 
-bool RunLock::renew() {
+bool RunLock::renew(const std::string& note) {
   const std::optional<std::string> text = read_lock(path());
   // A file system that fails for a moment is no reason to end the run.
   if (!text) return errno != ENOENT && errno != ESTALE;
@@ -109,7 +116,7 @@ bool RunLock::renew() {
     throw std::runtime_error("the run directory " + folder_.string() + " has been taken over by " +
                              holder_in(*text) + ", so this run ends");
   }
-  sign();
+  sign(note);
   return true;
 }
 
@@ -122,22 +129,22 @@ void RunLock::refuse(const std::string& text) const {
 
 void RunLock::wait_out_holder(bool has_flock, std::chrono::milliseconds patience) const {
   const std::string first = read_lock(path()).value_or("");
-  const std::optional<Process> holder = process_in(first);
-  if (!holder || is_surely_dead(*holder, has_flock)) return;
+  const LockText lock(first);
+  if (lock.pid == 0 || is_surely_dead(lock, has_flock)) return;
   report(DSH_LOG_INFO,
          "waiting to see whether " + holder_in(first) + " still uses " + folder_.string());
   for (auto waited = kPause * 0; waited < patience; waited += kPause) {
     std::this_thread::sleep_for(kPause);
     const std::string now = read_lock(path()).value_or(first);
     if (now == first || now.empty()) continue;
-    if (process_in(now)) refuse(now);
+    if (LockText(now).pid != 0) refuse(now);
     return;
   }
 }
 
 // Through a descriptor of its own, since closing is what sends the bytes to an NFS server.
-bool RunLock::sign() {
-  const std::string text = signature_ + std::to_string(++renewals_) + "\n";
+bool RunLock::sign(const std::string& note) {
+  const std::string text = signature_ + std::to_string(++renewals_) + "\n" + note + "\n";
   const Descriptor file(::open(path().c_str(), O_WRONLY | O_CLOEXEC));
   return file && ::write(file.get(), text.data(), text.size()) == std::ssize(text);
 }

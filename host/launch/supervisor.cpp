@@ -68,7 +68,7 @@ class Supervisor {
       const Clock::time_point last_look = std::exchange(looked_at, Clock::now());
       for (Child& child : running_) watch(child, looked_at - last_look);
       std::erase_if(running_, [](const Child& child) { return child.has_ended; });
-      directory_.watch();
+      directory_.watch(page(0).status);
       if (due.on_beginning && page(0).status.began) std::exchange(due.on_beginning, nullptr)();
       if (due.on_work && is_past_set_up()) std::exchange(due.on_work, nullptr)();
       acknowledge_stop();
@@ -179,6 +179,7 @@ class Supervisor {
         .step = status.step,
         .epoch = status.epoch,
         .samples = status.samples,
+        .planned_steps = status.planned_steps,
         .began = status.began};
   }
 

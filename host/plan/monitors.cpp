@@ -43,22 +43,6 @@ std::string without_split(std::string name) {
   return name;
 }
 
-std::optional<std::string> usual_mode(const std::string& metric) {
-  const std::string name = lower(without_split(metric));
-  if (contains({"accuracy", "acc", "f1", "auc", "auroc", "precision", "recall", "iou", "miou",
-                "map", "bleu", "psnr", "ssim", "r2"},
-               name)) {
-    return "max";
-  }
-  const bool is_loss = name.ends_with("loss") && name.find("neg") == std::string::npos;
-  if (is_loss ||
-      contains({"error", "perplexity", "ppl", "nll", "mse", "rmse", "mae", "wer", "cer", "fid"},
-               name)) {
-    return "min";
-  }
-  return std::nullopt;
-}
-
 std::optional<std::string> declared_mode(const std::string& metric,
                                          const std::vector<Choice>& plugins) {
   for (const Choice& plugin : plugins) {
@@ -102,6 +86,22 @@ Monitor read_monitor(const Choice& plugin, const Layers& layers, const std::stri
 }
 
 }  // namespace
+
+std::optional<std::string> usual_mode(const std::string& metric) {
+  const std::string name = lower(without_split(metric));
+  if (contains({"accuracy", "acc", "f1", "auc", "auroc", "precision", "recall", "iou", "miou",
+                "map", "bleu", "psnr", "ssim", "r2"},
+               name)) {
+    return "max";
+  }
+  const bool is_loss = name.ends_with("loss") && name.find("neg") == std::string::npos;
+  if (is_loss ||
+      contains({"error", "perplexity", "ppl", "nll", "mse", "rmse", "mae", "wer", "cer", "fid"},
+               name)) {
+    return "min";
+  }
+  return std::nullopt;
+}
 
 std::vector<Monitor> choose_monitors(const Layers& layers, const std::vector<Choice>& plugins) {
   const std::string run_metric = metric_of_run(layers, plugins);

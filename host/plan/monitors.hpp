@@ -15,6 +15,9 @@ struct Monitor {
   std::string mode;                   // "min" or "max"
 };
 
+// "min" or "max", for a metric whose name is a common one.
+std::optional<std::string> usual_mode(const std::string& metric);
+
 // For each plugin whose manifest says "monitors". Refuses a metric of unknown direction.
 std::vector<Monitor> choose_monitors(const Layers& layers, const std::vector<Choice>& plugins);
 

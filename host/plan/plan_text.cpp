@@ -76,21 +76,28 @@ std::string describe_plan(const Plan& plan) {
   return out.str() + "\n" + describe_origins(plan);
 }
 
-std::string resume_command(const std::string& program, const Request& request, const Plan& plan) {
-  const CommandLine& line = request.line;
-  Names words{program};
-  Names secrets;
-  if (!line.command.empty()) words.push_back(line.command);
+Names repeatable_flags(const CommandLine& line, const Plan& plan, Names& secrets) {
+  Names words;
   for (const Flag& flag : line.flags) {
     const Option* option = flag.is_setting ? option_for(flag.name, plan) : nullptr;
     if (option != nullptr && option->secret) {
       secrets.push_back("--" + flag.name);
-    } else if (option == nullptr || !(option->transient || canonical(flag.name) == "run-dir")) {
+    } else if (option == nullptr || !option->transient) {
       words.push_back("--" + flag.name);
       if (flag.took_next_word) words.push_back(*flag.value);
       if (flag.value && !flag.took_next_word) words.back() += "=" + *flag.value;
     }
   }
+  return words;
+}
+
+std::string resume_command(const std::string& program, const Request& request, const Plan& plan) {
+  CommandLine line = request.line;
+  std::erase_if(line.flags, [](const Flag& flag) { return canonical(flag.name) == "run-dir"; });
+  Names words{program};
+  Names secrets;
+  if (!line.command.empty()) words.push_back(line.command);
+  append(words, repeatable_flags(line, plan, secrets));
   for (const Layer& layer : request.layers) {
     if (layer.source == Source::kFile) undo_transient_keys(layer, plan, words);
   }

@@ -8,43 +8,9 @@
 namespace dshost::host {
 namespace {
 
-const char* doing(Activity activity) {
-  switch (activity) {
-    case Activity::kStarting:
-      return "starting";
-    case Activity::kConnecting:
-      return "connecting to the other ranks";
-    case Activity::kOpeningData:
-      return "opening the data";
-    case Activity::kBuilding:
-      return "building the model";
-    case Activity::kRestoring:
-      return "restoring a checkpoint";
-    case Activity::kLoadingBatch:
-      return "loading a batch";
-    case Activity::kForward:
-      return "running the forward pass";
-    case Activity::kBackward:
-      return "running the backward pass";
-    case Activity::kWaitingForRanks:
-      return "waiting for the other ranks";
-    case Activity::kUpdating:
-      return "updating the weights";
-    case Activity::kEvaluating:
-      return "evaluating";
-    case Activity::kSaving:
-      return "saving a checkpoint";
-    case Activity::kHandlingEvent:
-      return "handling an event";
-    case Activity::kFinishing:
-      return "finishing";
-  }
-  return "running";
-}
-
 std::string whereabouts(const RankEnd& end) {
   return (end.plugin.empty() ? "" : "in plugin " + quote(end.plugin) + " ") + "while " +
-         doing(end.activity) + ", at step " + std::to_string(end.step);
+         describe_activity(end.activity) + ", at step " + std::to_string(end.step);
 }
 
 std::string name(const RankEnd& end) { return "rank " + std::to_string(end.rank); }
@@ -111,6 +77,40 @@ Failure explain_recorded(const RankEnd& cause, const std::vector<RankEnd>& ends)
 }
 
 }  // namespace
+
+const char* describe_activity(Activity activity) {
+  switch (activity) {
+    case Activity::kStarting:
+      return "starting";
+    case Activity::kConnecting:
+      return "connecting to the other ranks";
+    case Activity::kOpeningData:
+      return "opening the data";
+    case Activity::kBuilding:
+      return "building the model";
+    case Activity::kRestoring:
+      return "restoring a checkpoint";
+    case Activity::kLoadingBatch:
+      return "loading a batch";
+    case Activity::kForward:
+      return "running the forward pass";
+    case Activity::kBackward:
+      return "running the backward pass";
+    case Activity::kWaitingForRanks:
+      return "waiting for the other ranks";
+    case Activity::kUpdating:
+      return "updating the weights";
+    case Activity::kEvaluating:
+      return "evaluating";
+    case Activity::kSaving:
+      return "saving a checkpoint";
+    case Activity::kHandlingEvent:
+      return "handling an event";
+    case Activity::kFinishing:
+      return "finishing";
+  }
+  return "running";
+}
 
 std::optional<Failure> find_root_cause(const std::vector<RankEnd>& ends) {
   if (const auto end = std::ranges::find_if(ends, vanished); end != ends.end()) {

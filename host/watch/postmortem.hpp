@@ -29,6 +29,7 @@ struct RankEnd {
   int64_t step = 0;
   int64_t epoch = 0;
   int64_t samples = 0;
+  int64_t planned_steps = 0;
   bool began = false;
 
   bool is_orderly() const {
@@ -49,6 +50,9 @@ struct Failure {
   std::string report;
   Blame blame = Blame::kOwn;
 };
+
+// "loading a batch".
+const char* describe_activity(Activity activity);
 
 // `ends` are in the order in which the ranks ended. Nothing if all were orderly.
 std::optional<Failure> find_root_cause(const std::vector<RankEnd>& ends);

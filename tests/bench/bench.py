@@ -12,6 +12,7 @@ from common import BUILD, execute
 from exported import bench_exported
 from footprint import bench_memory, bench_runtime, bench_start
 from invariant import bench_invariant
+from listing import bench_listing
 from llama import bench_llama
 from python_models import bench_python, bench_python_memory
 from sharded import bench_sharded
@@ -37,6 +38,7 @@ BENCHMARKS: dict[str, Callable[[Path, int], None]] = {
     "sharded": bench_sharded,
     "invariant": bench_invariant,
     "sampler": bench_sampler,
+    "runs": bench_listing,
 }
 
 

@@ -19,7 +19,11 @@ def complete(line, **options):
     ("line", "expected"),
     [
         ("val", ["validate"]),
-        ("c", ["check", "ckpt"]),
+        ("c", ["check", "ckpt", "compare"]),
+        ("runs --s", ["--sort", "--state"]),
+        ("runs --state f", ["failed", "finished"]),
+        ("status ", []),
+        ("compare a b --", ["--json"]),
         ("fit fas", ["fashion_mnist"]),
         ("--recompute fas", ["fashion_mnist"]),
         ("--dry-run fas", ["fashion_mnist"]),

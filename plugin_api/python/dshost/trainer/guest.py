@@ -16,7 +16,7 @@ import torch
 
 from dshost import runtime
 from dshost.errors import RunError, UsageError
-from dshost.trainer import launching, run_folder, tf32
+from dshost.trainer import launching, run_folder, script, tf32
 from dshost.trainer.origin import Order
 from dshost.trainer.rank import Rank
 from dshost.trainer.settings import loss_scaling_of, precision_of, refuse_trainer_settings
@@ -68,8 +68,13 @@ def run(trainer: Any, model: Any, checkpoint: Any, loading: dict[str, Any]) -> A
     strategy.connect(model)
     launching.join_ranks(strategy, trainer.flavour)
     fits = trainer.state.fn == "fit"
-    options = [*trainer.options, *shlex.split(os.environ.get("DSHOST_OPTIONS", ""))]
+    added_options = shlex.split(os.environ.get("DSHOST_OPTIONS", ""))
+    options = [*trainer.options, *added_options]
     folder = run_folder.choose(trainer, options)
+    about = {
+        "is scratch": folder.is_scratch,
+        "script": script.describe(trainer, added_options, names_its_directory=folder.resumes),
+    }
 
     words = [trainer.state.fn.value, "python", *_describe(trainer, folder)]
     # The process's number of threads may follow the ranks, and it decides the last bits.
@@ -92,7 +97,7 @@ def run(trainer: Any, model: Any, checkpoint: Any, loading: dict[str, Any]) -> A
     origin = present = GuestOrigin(order, names_invariant)
     try:
         with _process_kept(strategy.root_device):
-            status, failure = _call(_placed(words, strategy) | {"is scratch": folder.is_scratch})
+            status, failure = _call(_placed(words, strategy) | about)
     finally:
         present = None
     if folder.is_scratch and (status != launching.SUSPENDED or not fits):
