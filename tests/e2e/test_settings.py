@@ -2,14 +2,12 @@
 
 import csv
 import json
-import os
-import re
-import subprocess
 
 import pytest
 import yaml
 
-from harness import BUILD, ROOT, dshost, environment, fit
+from harness import dshost, fit
+from manual import follow
 
 HYPERPARAMETERS = {
     "model": "toy",
@@ -156,26 +154,4 @@ def test_an_error_gives_file_line_key_and_cause(tmp_path, name, text, words):
 
 @pytest.mark.parametrize("page", ["settings.md", "command-line.md"])
 def test_the_manuals_examples_print_what_it_says(tmp_path, page):
-    """A block whose first line is a file's name is that file. In a console, `...` is any lines."""
-    text = (ROOT / "docs/reference" / page).read_text()
-    env = environment(PATH=f"{BUILD / 'bin'}{os.pathsep}{os.environ['PATH']}")
-    commands = 0
-    for language, block in re.findall(r"^```(\w*)\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
-        if language in ("yaml", "jsonc", "csv"):
-            write(tmp_path / block.split()[1], block)
-        elif language == "console":
-            for command, shown in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", block, re.MULTILINE):
-                printed = subprocess.run(
-                    ["bash", "-c", command],
-                    cwd=tmp_path,
-                    env=env,
-                    stdout=subprocess.PIPE,
-                    stderr=subprocess.STDOUT,
-                    text=True,
-                    timeout=300,
-                    check=False,
-                ).stdout
-                pattern = "(?:.*\n)*".join(map(re.escape, shown.split("...\n")))
-                assert re.fullmatch(pattern, printed), f"{command}\n{printed}"
-                commands += 1
-    assert commands > 0
+    assert follow(f"docs/reference/{page}", tmp_path)
