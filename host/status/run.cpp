@@ -185,7 +185,8 @@ std::string better_side(const Run& run, const std::string& metric) {
     if (!name.ends_with(".monitor") || value != metric) continue;
     return text_in(run.config, name.substr(0, name.rfind('.')) + ".mode");
   }
-  return usual_mode(metric).value_or("");
+  // Without the name of its split and of its validation set.
+  return usual_mode(metric.substr(metric.rfind('/') + 1)).value_or("");
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-"""The examples that publish other weights than they train: local SGD, and a moving average."""
+"""Plugins that publish other weights than they train: `ema`, and the example of local SGD."""
 
 import copy
 import subprocess
@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
-from harness import BUILD, ROOT, TEST_PLUGINS, Run, dshost, fingerprint, fit
+from harness import BUILD, ROOT, Run, dshost, fingerprint, fit
 from twins import Toy, assert_same_weights, in_order, initialised, weights
 
 STEPS = 11
@@ -103,15 +103,17 @@ def test_local_sgd_follows_pytorch_and_resumes_exactly_between_averagings(tmp_pa
     assert_resumes_exactly(tmp_path / "resumed", run, *arguments)
 
 
-def moving_averages(initial):
+def moving_averages(initial, averages_at=lambda number: True, **how):
     module = copy.deepcopy(initial)
     optimizer = sgd(module)
-    average = AveragedModel(module, multi_avg_fn=get_ema_multi_avg_fn(0.8))
+    average = AveragedModel(module, **how or {"multi_avg_fn": get_ema_multi_avg_fn(0.8)})
     expected = {}
     for number, keys in enumerate(in_order(320, 8, STEPS), 1):
         step(module, optimizer, keys)
-        average.update_parameters(module)
-        expected[number] = copy.deepcopy(average.module.state_dict())
+        if averages_at(number):
+            average.update_parameters(module)
+        published = average.module if average.n_averaged else module
+        expected[number] = copy.deepcopy(published.state_dict())
     return expected, module.state_dict()
 
 
@@ -134,6 +136,44 @@ def test_the_moving_average_follows_pytorch_and_resumes_exactly(tmp_path, initia
     run = fit(tmp_path / "unbroken", *AVERAGED, *strategy)
     assert_publishes(run, moving_averages(initial)[0])
     assert_resumes_exactly(tmp_path / "resumed", run, *AVERAGED, *strategy)
+
+
+def warming_up(mean, current, updates):
+    """Integers, such as batch norm's count, are not averaged."""
+    decay = min(0.3, (1 + updates.item()) / (10 + updates.item()))
+    return mean.lerp(current, 1 - decay) if mean.is_floating_point() else current
+
+
+@pytest.mark.parametrize(
+    "strategy", [[], pytest.param(SHARDED, marks=pytest.mark.slow)], ids=["single", "sharded"]
+)
+def test_a_late_sparse_average_of_buffers_too_warms_up_as_in_pytorch(tmp_path, initial, strategy):
+    arguments = [*AVERAGED, *strategy, "--ema.start-step=5", "--ema.every=2", "--ema.decay=0.3"]
+    arguments += ["--ema.warmup", "--ema.buffers"]
+    run = fit(tmp_path / "unbroken", *arguments)
+    expected, trained = moving_averages(
+        initial, lambda number: number in (5, 6, 8, 10), avg_fn=warming_up, use_buffers=True
+    )
+    counts = {name: value for name, value in trained.items() if not value.is_floating_point()}
+    expected[STEPS] |= counts
+    assert_publishes(run, expected)
+
+    for stop in (3, 7):
+        fit(tmp_path / "resumed", *arguments, f"--stop-at-step={stop}", status=75)
+    assert fingerprint(fit(tmp_path / "resumed", *arguments))[:2] == fingerprint(run)[:2]
+
+
+def test_an_invariant_average_keeps_every_bit_across_a_change_of_ranks(tmp_path):
+    arguments = [*RUN, *EMA, "--model.norm=none", "--invariant", "--batch-size=2"]
+    alone = fit(tmp_path / "alone", *arguments)
+    fit(tmp_path / "changed", *arguments, "--plugin=sharded", "--devices=3", *STOP, status=75)
+    assert fit(tmp_path / "changed", *arguments).weights_hash == alone.weights_hash
+
+
+def test_an_average_that_is_mostly_its_first_weights_or_never_began_is_pointed_out(tmp_path):
+    assert "99% of the average" in fit(tmp_path / "short", *RUN, "--plugin=ema").stderr
+    late = fit(tmp_path / "late", *RUN, "--plugin=ema", "--ema.start-step=12")
+    assert "not averaged" in late.stderr
 
 
 def test_a_sharded_average_resumes_on_one_rank_beside_the_trained_weights(tmp_path, initial):
@@ -162,7 +202,7 @@ def test_validate_takes_the_result_once_the_average_is_dropped_at_the_last_step(
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["ema", "local_sgd"])
 def test_it_conforms(name):
-    dshost("check", TEST_PLUGINS / f"{name}.so", timeout=900)
+    dshost("check", name, timeout=900)
 
 
 @pytest.mark.slow
@@ -199,10 +239,10 @@ def test_the_examples_build_on_their_own_against_the_installed_files(tmp_path):
         ["cmake", "--install", BUILD, "--prefix", prefix],
         ["cmake", "-E", "copy_directory", ROOT / "plugin_api" / "examples", source],
         ["cmake", "-S", source, "-B", build, f"-Ddshost_ROOT={prefix}"],
-        ["cmake", "--build", build, "--target", "ema_plugin", "local_sgd_plugin"],
+        ["cmake", "--build", build, "--target", "local_sgd_plugin"],
     ):
         subprocess.run(command, check=True)
-    plugins = ["--plugin", build / "local_sgd.so", "--plugin", build / "ema.so"]
+    plugins = ["--plugin", build / "local_sgd.so", "--plugin", "ema"]
     options = ["--local_sgd.every=3", "--ema.decay=0.8", "--devices=2"]
     outside = fit(tmp_path / "outside", *RUN, *plugins, *options)
     assert outside.weights_hash == fit(tmp_path / "inside", *RUN, *LOCAL_SGD, *EMA).weights_hash

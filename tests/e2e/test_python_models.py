@@ -118,3 +118,10 @@ def test_neither_the_host_nor_the_core_links_python():
         needed = subprocess.check_output(["readelf", "--dynamic", BUILD / file], text=True)
         assert "libc.so" in needed
         assert "libpython" not in needed
+
+
+@pytest.mark.slow
+def test_ema_is_refused_with_advice_before_the_run_begins(tmp_path):
+    refused = fit(tmp_path, *PYTHON, "--plugin=ema", f"{MODULES}:Classifier", status=2)
+    assert "EMAWeightAveraging" in refused.stderr
+    assert not (tmp_path / "config.json").exists()

@@ -1,0 +1,1 @@
+dshost_add_plugin(ema LIBTORCH SOURCES ema.cpp)
