@@ -2,6 +2,8 @@
 
 #include <cmath>
 #include <dshost/sdk/run_layout.hpp>
+#include <functional>
+#include <ranges>
 #include <set>
 #include <sstream>
 
@@ -62,7 +64,8 @@ bool any_has(const std::vector<Run>& runs, const std::string& column) {
       runs, [&](const Run& run) { return !value_of(run, column).value_or(json()).is_null(); });
 }
 
-void require_column(const std::vector<Run>& runs, const std::string& column) {
+// No error, since the runs may simply not have been validated yet.
+void warn_if_unknown(const std::vector<Run>& runs, const std::string& column) {
   const auto has_it = [&](const Run& run) { return value_of(run, column).has_value(); };
   if (runs.empty() || std::ranges::any_of(runs, has_it)) return;
   std::set<std::string> names;
@@ -73,35 +76,43 @@ void require_column(const std::vector<Run>& runs, const std::string& column) {
   }
   Names known = own_columns();
   known.insert(known.end(), names.begin(), names.end());
-  throw UsageError(
-      printable("none of these runs has a metric or setting " + quote(column) +
-                suggest(column, known, "; `dshost status RUN` lists a run's metrics")));
+  report(DSH_LOG_WARNING,
+         printable("none of these runs has a metric or setting " + quote(column) +
+                   suggest(column, known, "; `dshost status RUN` lists a run's metrics")));
 }
 
-// Runs without a value, or with NaN, come last in either direction.
-void sort_by(std::vector<Run>& runs, const std::string& column, bool descending) {
-  std::vector<std::pair<json, Run>> keyed;
+// Equal runs keep their order. Those whose key is null or NaN come last in either direction.
+void sort_runs(std::vector<Run>& runs, const std::function<json(const Run&)>& key_of,
+               bool descending) {
+  const auto precedes = [&](const json& a, const json& b) {
+    if (a.is_null() || b.is_null()) return !a.is_null();
+    return descending ? b < a : a < b;
+  };
+  std::multimap<json, Run, decltype(precedes)> sorted(precedes);
   for (Run& run : runs) {
-    json key = value_of(run, column).value_or(json());
+    json key = key_of(run);
     if (key.is_number_float() && std::isnan(key.get<double>())) key = nullptr;
-    keyed.emplace_back(std::move(key), std::move(run));
+    sorted.emplace(std::move(key), std::move(run));
   }
-  std::ranges::stable_sort(keyed, [&](const auto& a, const auto& b) {
-    if (a.first.is_null() || b.first.is_null()) return !a.first.is_null();
-    return descending ? b.first < a.first : a.first < b.first;
-  });
-  for (size_t index = 0; index < runs.size(); ++index) runs[index] = std::move(keyed[index].second);
+  runs.clear();
+  for (auto& [key, run] : sorted) runs.push_back(std::move(run));
+}
+
+void sort_by(std::vector<Run>& runs, const std::string& column, bool descending) {
+  sort_runs(
+      runs, [&](const Run& run) { return value_of(run, column).value_or(json()); }, descending);
 }
 
 // As dshost-tune ranks them: a trial that ran to its end beats any other.
 void sort_trials(std::vector<Run>& trials) {
   if (trials.empty()) return;
   sort_by(trials, "score", text_in(trials.front().search, "mode") == "max");
-  std::ranges::stable_sort(trials, {}, [](const Run& run) {
+  const auto place = [](const Run& run) {
     const std::string verdict = text_in(run.trial, "state");
     if (verdict == "finished") return 0;
     return verdict == "failed" || verdict == "diverged" ? 2 : 1;
-  });
+  };
+  sort_runs(trials, place, /*descending=*/false);
 }
 
 Names choose_columns(const std::vector<Run>& runs, bool are_trials, const Names& wanted) {
@@ -174,14 +185,14 @@ std::string list_runs(const CommandLine& line) {
   const Names keys = listed(line, "sort");
   Names wanted = listed(line, "column");
   append(wanted, keys);
-  for (const std::string& column : wanted) require_column(runs, column);
+  for (const std::string& column : wanted) warn_if_unknown(runs, column);
   keep_states(runs, listed(line, "state"));
 
   const bool are_trials = is_search(root);
   const bool reverses = line.has("reverse");
   if (are_trials) sort_trials(runs);
   if (keys.empty() && reverses) std::ranges::reverse(runs);
-  for (auto key = keys.rbegin(); key != keys.rend(); ++key) sort_by(runs, *key, reverses);
+  for (const std::string& key : std::views::reverse(keys)) sort_by(runs, key, reverses);
 
   if (!line.has("json")) {
     if (runs.empty()) {

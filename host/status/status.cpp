@@ -3,6 +3,7 @@
 #include <dshost/sdk/run_layout.hpp>
 
 #include "host/base/error.hpp"
+#include "host/base/log.hpp"
 #include "host/launch/run_lock.hpp"
 #include "host/status/checkpoint_list.hpp"
 #include "host/status/display.hpp"
@@ -27,12 +28,12 @@ std::string choose_curve(const Run& run) {
   return "val/loss";
 }
 
-void require_metric(const Digest& digest, const std::string& metric) {
+void warn_if_unknown(const Digest& digest, const std::string& metric) {
   if (digest.metrics.empty() || digest.metrics.contains(metric)) return;
   Names names;
   for (const auto& [name, each] : digest.metrics) names.push_back(name);
-  throw UsageError(printable("--plot: the run has logged no metric " + quote(metric) +
-                             suggest(metric, names, "; it has " + some_of(names))));
+  report(DSH_LOG_WARNING, printable("--plot: the run has logged no metric " + quote(metric) +
+                                    suggest(metric, names, "; it has " + some_of(names))));
 }
 
 json describe_checkpoints(const Run& run) {
@@ -139,7 +140,7 @@ std::string show_status(const std::string& program, const CommandLine& line) {
   const Run run = std::move(read_runs({require_run(given)}, probe).front());
   const std::string curve = line.has("plot") ? line.values("plot").back() : choose_curve(run);
   const Digest digest = digest_history(InputFile(run.path / kHistoryFile), curve);
-  if (line.has("plot")) require_metric(digest, curve);
+  if (line.has("plot")) warn_if_unknown(digest, curve);
   const json report = describe_run(run, digest, probe, program);
   return line.has("json") ? json_text(report) : status_text(report, plot(curve, digest.curve));
 }

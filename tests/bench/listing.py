@@ -26,7 +26,7 @@ def bench_listing(folder: Path, rounds: int) -> None:
     first_row = json.loads((original / "metrics.jsonl").read_text().partition("\n")[0])
     write_history(original / "metrics.jsonl", first_row, 10_000)
     program = BUILD / "bin/dshost"
-    print(f"\nSeconds for `dshost runs --sort val/loss` on {RUNS} runs of 10,000 rows each")
+    print(f"\nSeconds for `dshost runs --sort train/loss` on {RUNS} runs of 10,000 rows each")
     slowest = 0.0
     for state, left_out in ("finished", []), ("dead", ["summary.json"]):
         ignore = shutil.ignore_patterns(*left_out)
@@ -35,7 +35,7 @@ def bench_listing(folder: Path, rounds: int) -> None:
             shutil.copytree(original, target, True, ignore, lambda a, b: Path(b).hardlink_to(a))
         listed = json.loads(execute([program, "runs", state, "--json"], folder))
         assert [run["state"] for run in listed] == [state] * RUNS
-        listing = [program, "runs", state, "--sort", "val/loss"]
+        listing = [program, "runs", state, "--sort", "train/loss"]
         times = [seconds_of(listing, folder) for _ in range(rounds)]
         print(f"all {state}: {spread(times, '.2f')}")
         slowest = max(slowest, median(times))

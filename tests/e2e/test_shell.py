@@ -24,7 +24,8 @@ def test_the_man_page_names_every_command_and_flag_and_no_setting_that_is_gone()
 
     assert commands(synopsis) == commands(general) > {"fit", "ckpt"}
     assert flags(general.split("Settings:")[0]) - {"--model"} <= flags(page.stdout)
-    assert flags(page.stdout) <= flags(general + dshost("help", "ckpt").stdout)
+    others = "".join(dshost("help", topic).stdout for topic in ("ckpt", "status", "runs"))
+    assert flags(page.stdout) <= flags(general + others)
 
 
 @pytest.mark.parametrize(

@@ -239,13 +239,15 @@ def test_bad_usage_is_explained(tmp_path, unbroken):
         (["status"], "one run directory"),
         (["status", tmp_path / "none"], "No such file"),
         (["status", tmp_path], "is not a run directory"),
-        (["status", unbroken.directory, "--plot=val/los"], "did you mean val/loss"),
         (["status", unbroken.directory, "--sort=step"], "has no option '--sort'"),
         (["compare", unbroken.directory], "two or more"),
-        (["runs", unbroken.directory, "--sort=val/los"], "did you mean val/loss"),
         (["runs", unbroken.directory, "--state=ded"], "did you mean dead"),
     ]:
         assert message in dshost(*arguments, status=2).stderr
+    for name, option in ("status", "--plot=val/los"), ("runs", "--sort=val/los"):
+        shown = dshost(name, unbroken.directory, option)
+        assert "did you mean val/loss" in shown.stderr
+        assert "finished" in shown.stdout
 
 
 MODULE = """

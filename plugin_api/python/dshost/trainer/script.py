@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from dshost.trainer.restarts import digest
 from dshost.trainer.state.description import describe_arguments
 
 # host/base/host_files.hpp has the same word.
@@ -16,6 +17,7 @@ _SECRET_NAME = re.compile(
     re.IGNORECASE,
 )
 _PASSWORD_IN_ADDRESS = re.compile(r"(?<=://)[^/\s]+(?=@)")
+_LONGEST_VALUE = 100
 _TRAINER_ARGUMENTS = (
     *("max_steps", "max_epochs", "accumulate_grad_batches", "gradient_clip_val"),
     *("limit_train_batches", "val_check_interval", "check_val_every_n_epoch"),
@@ -34,7 +36,7 @@ def describe(trainer: Any, options: list[str], names_its_directory: bool) -> dic
     for name, value in describe_arguments(trainer).items():
         if not _SECRET_NAME.search(name):
             key = name.replace("the datamodule's hparams", "datamodule")
-            settings[_as_utf8(key)] = _as_utf8(_PASSWORD_IN_ADDRESS.sub(_HIDDEN, value))
+            settings[_as_utf8(key)] = _shortened(_as_utf8(_PASSWORD_IN_ADDRESS.sub(_HIDDEN, value)))
     return {
         "module": type(trainer.lightning_module).__name__,
         "words": _command(),
@@ -44,6 +46,11 @@ def describe(trainer: Any, options: list[str], names_its_directory: bool) -> dic
         "is_first_fit": trainer.state.fn == "fit" and next(_fits) == 0,
         "settings": settings,
     }
+
+
+def _shortened(value: str) -> str:
+    """A hyperparameter may be a whole vocabulary. The hash keeps two of them apart."""
+    return value if len(value) <= _LONGEST_VALUE else f"{value[:40]}... ({digest(value)})"
 
 
 def _as_utf8(text: str) -> str:
