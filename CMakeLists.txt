@@ -63,7 +63,7 @@ dshost_add_folders(plugins/*/*)
 # Everything but the tests.
 add_custom_target(product)
 get_property(plugins GLOBAL PROPERTY DSHOST_PLUGIN_TARGETS)
-add_dependencies(product dshost dshost_core dshost_guest ${plugins})
+add_dependencies(product dshost dshost_core dshost_guest dshost_infer ${plugins})
 add_subdirectory(packaging)
 
 if(DSHOST_TESTS)

@@ -13,7 +13,7 @@ target_link_libraries(dshost_loop
   PUBLIC dshost_media dshost_sampler dshost_store LibTorch::cpu
   PRIVATE dshost_version ${XXHASH_LIBRARY} Threads::Threads)
 
-add_library(dshost_core MODULE entry.cpp options.cpp)
+add_library(dshost_core MODULE entry.cpp options.cpp infer/called_model.cpp infer/lent_outputs.cpp)
 set_target_properties(dshost_core PROPERTIES
   OUTPUT_NAME dshost-core
   LIBRARY_OUTPUT_DIRECTORY ${DSHOST_CORE_DIRECTORY})

@@ -1,13 +1,13 @@
 // The core library's one export: runs a job in one rank.
 #include "core/job/job.hpp"
+#include "core/job/libtorch_errors.hpp"
 #include "core/loop/session.hpp"
 
 namespace dshost {
 namespace {
 
 void report(const Job& job, Session* session, const std::string& text) {
-  // LibTorch's errors carry a backtrace, which belongs in the log.
-  std::string message = text.substr(0, text.find("\nException raised from "));
+  std::string message = without_backtrace(text);
   if (message.size() != text.size()) Host(job.host).debug(text);
   // Only text crosses the ABI. These are the words of LibTorch's allocators and of the cpu
   // plugin's.

@@ -13,6 +13,7 @@
 #include "host/launch/launcher.hpp"
 #include "host/listing.hpp"
 #include "host/new/project.hpp"
+#include "host/pack/pack.hpp"
 #include "host/plan/plan_text.hpp"
 #include "host/rerun/rerun.hpp"
 #include "host/status/compare.hpp"
@@ -57,6 +58,7 @@ std::string help(const CommandLine& line) {
   const Registry registry = plugins_in_reach(line);
   if (topic == "check") return check_help();
   if (contains(status_commands(), topic) && !registry.find(topic)) return status_help(topic);
+  if (topic == "pack" && !registry.find(topic)) return pack_help();
   if (topic.empty() || (contains(all_commands(), topic) && !registry.find(topic))) {
     return general_help(registry);
   }
@@ -119,6 +121,8 @@ Printer printer_for(const std::string& program, const CommandLine& line) {
   if (line.has("version")) {
     return [](const CommandLine& given) { return version_text(plugins_in_reach(given)); };
   }
+  if (line.command == "pack")
+    return [](const CommandLine& given) { return pack_model(given.operands); };
   if (line.command == "help") return help;
   if (line.command == "plugins") return list_plugins;
   if (line.command == "new") return new_project;

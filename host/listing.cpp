@@ -28,6 +28,7 @@ Usage:
   dshost runs [DIR]                     lists the runs in a folder; see `dshost runs --help`
   dshost compare RUN...                 shows how runs differ in settings and metrics
   dshost rerun RUN STEP [OPTION...]     shows the samples, loss and gradients of a run's step
+  dshost pack RUN -o DIR                writes a trained C++ model as one folder, to use as MODEL
   dshost plugins [FILTER] [--kind KIND] [--json]
                                         lists the installed models, optimizers, callbacks, ...
   dshost help [NAME]                    lists the options of a plugin, such as ckpt or adamw
@@ -35,7 +36,7 @@ Usage:
   dshost ckpt diff A B                  compares two checkpoints
   dshost ckpt export PATH OUT.safetensors
                                         writes a checkpoint's weights to one file
-  dshost new callback|model|strategy NAME
+  dshost new callback|cpp-callback|model|classifier|strategy NAME
                                         writes the project for a new plugin
   dshost check PLUGIN [OPTION...]       tests a plugin; see `dshost check --help`
 

@@ -11,7 +11,9 @@ foreach(file DshostPlugin.cmake FindLibTorch.cmake plugin.map)
   configure_file(${api}/cmake/${file} ${config}/${file} COPYONLY)
 endforeach()
 # Not in lib/pkgconfig, which systems that have a lib64 do not search.
-configure_file(dshost.pc.in ${PROJECT_BINARY_DIR}/share/pkgconfig/dshost.pc @ONLY)
+foreach(name dshost dshost-infer)
+  configure_file(${name}.pc.in ${PROJECT_BINARY_DIR}/share/pkgconfig/${name}.pc @ONLY)
+endforeach()
 file(CREATE_LINK ${api}/include ${PROJECT_BINARY_DIR}/include SYMBOLIC)
 get_filename_component(libtorch ${LibTorch_LIBRARY_DIR} DIRECTORY)
 file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/etc/dshost)
@@ -21,7 +23,7 @@ configure_file(modulefile.in modulefile @ONLY)
 
 # No binary has a search path to LibTorch: the host opens it for them, through the link above.
 set(programs dshost dshost-mlflow)
-set(libraries dshost_core dshost_guest)
+set(libraries dshost_core dshost_guest dshost_infer)
 set(binaries ${programs} ${libraries} ${plugins})
 # An RPATH, unlike a RUNPATH, also serves the libraries that a library links, and a program's serves
 # all that it loads. Core and plugins have their own because their program may be Python.
@@ -43,7 +45,7 @@ foreach(library IN LISTS LibTorch_RUNTIME_LIBRARIES)
   install(FILES ${PROJECT_BINARY_DIR}/lib/dshost/carried/${name} DESTINATION lib/dshost/carried)
 endforeach()
 install(TARGETS ${programs} DESTINATION bin)
-install(TARGETS ${libraries} DESTINATION lib)
+install(TARGETS ${libraries} LIBRARY DESTINATION lib NAMELINK_COMPONENT dev)
 foreach(plugin IN LISTS plugins)
   get_target_property(folder ${plugin} LIBRARY_OUTPUT_DIRECTORY)
   file(RELATIVE_PATH folder ${PROJECT_BINARY_DIR} ${folder})
@@ -83,8 +85,7 @@ install(DIRECTORY ${api}/examples ${api}/include DESTINATION share/doc/dshost/pl
   COMPONENT dev)
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/plugins DESTINATION share/doc/dshost COMPONENT dev)
 install(DIRECTORY ${config} DESTINATION lib/cmake COMPONENT dev)
-install(FILES ${PROJECT_BINARY_DIR}/share/pkgconfig/dshost.pc DESTINATION share/pkgconfig
-  COMPONENT dev)
+install(DIRECTORY ${PROJECT_BINARY_DIR}/share/pkgconfig DESTINATION share COMPONENT dev)
 
 install(FILES ${CMAKE_CURRENT_BINARY_DIR}/modulefile DESTINATION share/modulefiles/dshost
   RENAME ${PROJECT_VERSION} COMPONENT module)

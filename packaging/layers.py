@@ -10,10 +10,11 @@ MOST_MODULES = 16
 
 # A folder may include from itself and from those after it in its own list.
 SHARED = ["core/store", "core/job"]
-CORE = ["core", "core/loop", "core/resume", "core/routine", "core/inspect", "core/step"]
-CORE += ["core/exact", "core/model", "core/data", "core/sampler", "core/media", "core/run", *SHARED]
-HOST = ["host", "host/completion", "host/check", "host/new", "host/ckpt", "host/rerun"]
-HOST += ["host/status"]
+CORE = ["core", "core/infer", "core/loop", "core/resume", "core/routine", "core/inspect"]
+CORE += ["core/step", "core/exact", "core/model", "core/data", "core/sampler", "core/media"]
+CORE += ["core/run", *SHARED]
+HOST = ["host", "host/infer", "host/completion", "host/pack"]
+HOST += ["host/check", "host/new", "host/ckpt", "host/rerun", "host/status"]
 HOST += ["host/launch", "host/watch", "host/gate", "host/load", "host/plan", "host/config"]
 HOST += ["host/registry", "host/base", *SHARED]
 

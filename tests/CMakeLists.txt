@@ -18,6 +18,7 @@ endfunction()
 
 dshost_add_folders(unit/*)
 dshost_add_folders(plugins/*)
+add_subdirectory(bench/native)
 add_subdirectory(sanitizers)
 
 set(DSHOST_TEST_PYTHON "" CACHE FILEPATH "A Python with packaging/python-test.txt, for end-to-end tests")

@@ -1,11 +1,10 @@
 #include "core/data/data_source.hpp"
 
-#include <ATen/ops/empty.h>
-
 #include <cmath>
 #include <dshost/sdk/tensor.hpp>
 #include <nlohmann/json.hpp>
 
+#include "core/data/batch_filler.hpp"
 #include "core/data/named_sources.hpp"
 #include "core/data/sample_names.hpp"
 #include "core/run/generators.hpp"
@@ -21,31 +20,6 @@ const Instance& data_owner(const Plugins& plugins) {
   const Instance* plugin = plugins.find_kind("data");
   return plugin != nullptr ? *plugin : plugins.of_kind("model");
 }
-
-// pin_memory keeps the strides, and so cannot copy a tensor that `expand` made.
-at::Tensor pin(const at::Tensor& tensor) {
-  return (tensor.is_non_overlapping_and_dense() ? tensor : tensor.contiguous()).pin_memory();
-}
-
-struct BatchFiller {
-  Batch* batch;
-  bool pinned;
-
-  void add(const char* name, dsh_tensor* handle) const {
-    const at::Tensor tensor = borrow(handle);
-    if (!tensor.defined())
-      throw std::invalid_argument(c10::str("the tensor '", name, "' is undefined"));
-    batch->names.emplace_back(name);
-    batch->tensors.push_back(pinned && tensor.is_cpu() ? pin(tensor) : tensor);
-  }
-
-  void allocate(const char* name, const char* dtype, const int64_t* shape, uint64_t dimensions,
-                void** data) const {
-    const auto options = at::TensorOptions(dtype_named(dtype)).pinned_memory(pinned);
-    batch->names.emplace_back(name);
-    *data = batch->tensors.emplace_back(at::empty({shape, dimensions}, options)).data_ptr();
-  }
-};
 
 void add_to_sums(const at::Tensor& tensor, DataDescription& description) {
   const at::Tensor values = snapshot_of(tensor.to(at::kDouble));
@@ -260,18 +234,12 @@ void DataSource::fill(int32_t split, const std::optional<Place>& place, Batch& b
     seed = dsh_mix(~seed, place->cursor);
   }
 
-  using RequestService = Service<dsh_batch_request, BatchFiller>;
   BatchFiller filler{.batch = &batch, .pinned = !device().is_cpu()};
-  const RequestService request(filler, uses_.ranks.host(),
-                               {.size = DSH_BATCH_REQUEST_SIZE,
-                                .split = split,
-                                .epoch = epoch,
-                                .seed = seed,
-                                .count = batch.keys.size(),
-                                .keys = batch.keys.data(),
-                                .add = RequestService::serve<&BatchFiller::add>,
-                                .allocate = RequestService::serve<&BatchFiller::allocate>,
-                                .seeds = seeds.empty() ? nullptr : seeds.data()});
+  const auto request =
+      filler.request(uses_.ranks.host(), {.split = split,
+                                          .epoch = epoch,
+                                          .seed = seed,
+                                          .seeds = seeds.empty() ? nullptr : seeds.data()});
   const std::scoped_lock lock(one_at_a_time_);
   data_.call_unattributed(&dsh_data::load, &request);
 }

@@ -2,32 +2,42 @@
 #include <dshost/pretrained.h>
 
 #include "core/loop/evaluator.hpp"
+#include "core/loop/prediction_files.hpp"
 #include "core/loop/routine.hpp"
 #include "core/loop/session.hpp"
 #include "core/model/weight_files.hpp"
 #include "core/resume/evaluated_weights.hpp"
+#include "core/resume/plugin_builds.hpp"
 #include "core/resume/plugin_state.hpp"
-#include "core/resume/sections.hpp"
+#include "core/store/model_state.hpp"
 
 namespace dshost {
 namespace {
 
-void load(Session& run, const EvaluatedWeights& source) {
-  const std::filesystem::path& path = source.path;
-  if (path.empty())
-    return load_initial_weights(run.ranks, run.events, run.weights, run.config.start);
+void open(Session& run, const EvaluatedWeights& source) {
   run.events.enter(Activity::kRestoring);
-  run.ranks.host().info("weights from " + path.string());
-  run.progress.state.step = source.step;
-  run.progress.state.epoch = source.epoch;
+  const std::filesystem::path& path = source.path;
+  if (path.empty()) return run.saved.open_initial(run.config.start);
+  run.saved.open(is_directory(path) ? store::weights_and_state(store::Checkpoint(path))
+                                    : store::open_weights(path),
+                 path);
+}
+
+void load(Session& run, const EvaluatedWeights& source) {
+  run.events.enter(Activity::kRestoring);
+  LoopState& state = run.progress.state;
+  state.step = source.step;
+  state.epoch = source.epoch;
+  state.plugins = compare_with_trained_builds(run.job, run.ranks, source.plugins);
   run.progress.publish();
-  if (!is_directory(path)) {
-    return load_weights(run.ranks, run.weights, store::open_weights(path), path, /*partial=*/false);
+  run.saved.load_into(run.weights, source.path.empty() && run.config.start.init_partial);
+  const Instance& model = run.weights.model().instance();
+  if (is_directory(source.path)) {
+    load_plugin_state(run.ranks, run.events, run.weights, store::Checkpoint(source.path), &model);
+  } else {
+    run.saved.send_state(run.events, model, source.step);
   }
-  const store::Checkpoint checkpoint(path);
-  load_weights(run.ranks, run.weights, checkpoint.section(kModelSection), path, /*partial=*/false);
-  load_plugin_state(run.ranks, run.events, run.weights, checkpoint,
-                    &run.weights.model().instance());
+  run.saved.close();
 }
 
 int conclude(Session& run, bool finished, int64_t samples, double seconds) {
@@ -65,9 +75,10 @@ int evaluate(Session& run) {
       find_interface<dsh_pretrained>(run.plugins.of_kind("model"), DSH_PRETRAINED);
   const bool is_pretrained = first_weights && first_weights->ask(&dsh_pretrained::path) != nullptr;
   EvaluatedWeights source;
-  if (in_a_run || !is_pretrained || config.start.resume.names_a_checkpoint()) {
+  if (in_a_run || !is_pretrained || config.start.resume.names_a_checkpoint() ||
+      config.start.init_from) {
     source = find_evaluated_weights(run.ranks, run.records, config.start, in_a_run);
-  } else if (!config.start.init_from) {
+  } else {
     run.ranks.warn_once("there is no run in " + run.job.run_dir.string() +
                         ", so the model is evaluated with its initial weights");
   }
@@ -75,6 +86,8 @@ int evaluate(Session& run) {
     throw UsageError(
         "--limit-val-batches 0 leaves nothing to validate; pass --limit-val-batches none");
   }
+  if (config.output) check_output_file(*config.output, run.job.settings);
+  open(run, source);
   if (run.ranks.leads()) run.records.claim_for_evaluation();
   if (config.model.is_routine) return evaluate_routine(run, source);
 
@@ -86,8 +99,7 @@ int evaluate(Session& run) {
   }
   files.go_on_from({});
 
-  run.weights.build(run.plugins, config.seed);
-  load_pretrained_weights(run.ranks, run.events, run.weights, !source.path.empty());
+  run.build_model(!source.path.empty());
   load(run, source);
   run.ranks.barrier();
   source.checkpoint.reset();
@@ -99,12 +111,16 @@ int evaluate(Session& run) {
 
   run.events.emit({.type = DSH_EVENT_RUN_START});
   const int64_t start_ns = monotonic_ns();
-  const bool finished = evaluator.evaluate(0, split == DSH_SPLIT_PREDICT ? &predictions : nullptr);
+  const bool keeps_outputs = split == DSH_SPLIT_PREDICT || config.output;
+  const bool finished = evaluator.evaluate(0, keeps_outputs ? &predictions : nullptr);
   const double seconds = seconds_since(start_ns);
 
   run.events.enter(Activity::kFinishing);
   files.check();
-  if (finished) predictions.write(run.job.output_dir);
+  if (finished && run.ranks.leads()) {
+    write_predictions(predictions.take_table(), config.output, run.job.output_dir,
+                      run.ranks.host());
+  }
   return conclude(run, finished, evaluator.samples_seen(), seconds);
 }
 

@@ -3,6 +3,7 @@
 #include "core/loop/routine.hpp"
 #include "core/model/weight_files.hpp"
 #include "core/resume/conditions.hpp"
+#include "core/resume/plugin_builds.hpp"
 #include "core/resume/plugin_state.hpp"
 
 namespace dshost {
@@ -12,9 +13,17 @@ int finish(Session& run, bool finished, double samples_per_second,
            const nlohmann::json& conditions) {
   LoopState& state = run.progress.state;
   state.inexact.merge(run.device.sources_of_inexactness(run.ranks));
+  const bool exports = finished && !run.job.is_scratch;
+  std::vector<store::Piece> own_state;
+  if (exports && !run.config.model.is_routine) {
+    own_state = collect_model_state(run.ranks, run.events, run.weights, state.step,
+                                    run.job.output_name / kModelFile);
+  }
   run.weights.publish();
-  if (finished && !run.job.is_scratch)
-    export_weights(run.ranks, run.weights, run.job.run_dir / kModelFile, run.job.result_settings);
+  if (exports) {
+    export_weights(run.ranks, run.weights, std::move(own_state), run.job.run_dir / kModelFile,
+                   run.job.result_settings);
+  }
   const double wall_seconds = state.time.wall_seconds();
   const nlohmann::json time{{"wall_seconds", wall_seconds},
                             {"kept_step_seconds", state.time.kept_step_seconds},
@@ -30,12 +39,20 @@ int finish(Session& run, bool finished, double samples_per_second,
                                  {"conditions", conditions}});
 }
 
+void claim(Session& run, const Start& start, StartPlan& plan) {
+  start.claim(plan, run.progress.state.time);
+  record_plugin_builds(run.job, run.ranks, run.progress.state, run.metric_log);
+  if (run.ranks.leads() && !run.job.is_scratch) keep_own_plugins(run.job);
+}
+
 }  // namespace
 
 int fit(Session& run) {
   const Config& config = run.config;
   Start start(
       {run.job, config.start, config.loop.limits, run.ranks, run.plugins, run.records, run.writer});
+  run.events.enter(Activity::kRestoring);
+  start.open_saved_weights(run.saved);
 
   FitData data(run);
   run.events.enter(Activity::kRestoring);
@@ -47,7 +64,7 @@ int fit(Session& run) {
   parts.training.plan(plan.length_may_differ);
   FitLoop loop = make_loop(run, parts.training, parts.checkpointer, data.files);
 
-  start.claim(plan, run.progress.state.time);
+  claim(run, start, plan);
   start_plugins(run, parts.checkpointer, plan.checkpoint);
   // Retention spares a checkpoint for as long as it is held.
   const bool resumed = std::exchange(plan.checkpoint, std::nullopt).has_value();
@@ -79,13 +96,16 @@ int fit_routine(Session& run) {
     run.progress.publish();
     load_plugin_state(run.ranks, run.events, run.weights, *plan.checkpoint);
   } else {
-    load_initial_weights(run.ranks, run.events, run.weights, config.start);
+    run.events.enter(Activity::kRestoring);
+    run.saved.open_initial(config.start);
+    run.saved.load_into(run.weights, config.start.init_partial);
+    run.saved.close();
   }
   routine.start();
   // Code that runs at every start may have set weights to their first values.
   if (resumed) checkpointer.restore_weights(*plan.checkpoint);
 
-  start.claim(plan, run.progress.state.time);
+  claim(run, start, plan);
   routine.announce_start(resumed ? uint32_t{DSH_FLAG_RESUMED} : 0);
   plan.checkpoint.reset();
   FitLoop loop = make_loop(run, routine, checkpointer, files);

@@ -1,6 +1,5 @@
 #include "core/loop/fit_parts.hpp"
 
-#include "core/model/weight_files.hpp"
 #include "core/resume/conditions.hpp"
 #include "core/resume/plugin_state.hpp"
 #include "core/run/generators.hpp"
@@ -21,8 +20,7 @@ std::map<int32_t, DataDescription> open_splits(DataSource& data, const LoopConfi
 
 ModelRunner build_model(Session& run, FitData& data, const StartPlan& plan) {
   data.source.size_steps_for(step_ranks(plan.conditions));
-  run.weights.build(run.plugins, run.config.seed);
-  load_pretrained_weights(run.ranks, run.events, run.weights, plan.checkpoint.has_value());
+  run.build_model(plan.checkpoint.has_value());
   return {run.ranks.host(), run.weights, run.progress.published};
 }
 
@@ -64,7 +62,7 @@ FitParts::FitParts(Session& run, FitData& data, const StartPlan& plan)
   if (plan.checkpoint) {
     checkpointer.restore(*plan.checkpoint);
   } else {
-    load_initial_weights(run.ranks, run.events, run.weights, run.config.start);
+    run.saved.load_into(run.weights, run.config.start.init_partial);
   }
 }
 
@@ -89,6 +87,8 @@ void start_plugins(Session& run, const Checkpointer& checkpointer,
                                                   run.ranks.rank(), run.progress.state.step));
   };
   seed();
+  if (!checkpoint) run.saved.send_state(run.events, run.weights.model().instance(), 0);
+  run.saved.close();
   if (!checkpoint) return run.events.emit({.type = DSH_EVENT_RUN_START});
   load_plugin_state(run.ranks, run.events, run.weights, *checkpoint);
   run.events.emit({.type = DSH_EVENT_RUN_START, .flags = DSH_FLAG_RESUMED});

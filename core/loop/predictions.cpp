@@ -1,13 +1,8 @@
 #include "core/loop/predictions.hpp"
 
-#include <ATen/ops/cat.h>
-#include <ATen/ops/stack.h>
-
-#include <dshost/sdk/run_layout.hpp>
 #include <nlohmann/json.hpp>
 
 #include "core/run/tensors.hpp"
-#include "core/store/durable_file.hpp"
 
 namespace dshost {
 namespace {
@@ -33,33 +28,16 @@ bool same_names(const Map& left, const Map& right) {
                             [](const auto& a, const auto& b) { return a.first == b.first; });
 }
 
-// Rows of unequal shape are laid end to end, with their shapes beside them.
-void add_pieces(const std::string& name, std::vector<at::Tensor> rows,
-                std::vector<store::Piece>& pieces) {
-  const at::Tensor first = rows.front();
-  if (std::ranges::all_of(rows, [&](const at::Tensor& row) { return row.is_same_size(first); })) {
-    pieces.push_back(piece_of(name, at::stack(rows)));
-    return;
-  }
-  std::vector<int64_t> shapes;
-  for (at::Tensor& row : rows) {
-    if (row.dim() != first.dim()) {
-      throw std::runtime_error("the output '" + name + "' changes its number of dimensions");
-    }
-    shapes.insert(shapes.end(), row.sizes().begin(), row.sizes().end());
-    row = row.reshape(-1);
-  }
-  const at::Tensor table = tensor_of(std::as_bytes(std::span(shapes))).view(at::kLong);
-  pieces.push_back(piece_of(name, at::cat(rows)));
-  pieces.push_back(piece_of(name + ".shapes", table.view({-1, first.dim()})));
-}
-
 }  // namespace
 
+void require_some(const Outputs& outputs) {
+  if (!outputs.tensors.empty() || !outputs.texts.empty()) return;
+  throw UsageError(
+      "this model gives no outputs to predict or to keep; its step must call step.output");
+}
+
 void Predictions::add(const Batch& batch, const Outputs& outputs) {
-  if (!batch.filler && outputs.tensors.empty() && outputs.texts.empty()) {
-    throw UsageError("this model gives no outputs for predict");
-  }
+  if (!batch.filler) require_some(outputs);
   const auto all = ranks_->gather(batch.filler ? "" : encode(batch, outputs));
   if (!ranks_->leads()) return;
   for (const std::string& encoded : all) {
@@ -91,32 +69,14 @@ void Predictions::add_encoded(const std::string& encoded) {
   }
 }
 
-void Predictions::write(const std::filesystem::path& directory) const {
-  if (samples_.empty()) return;
-  const Sample& first = samples_.begin()->second;
-  if (!first.tensors.empty()) write_tensors(directory / kPredictedTensorsFile);
-  if (!first.texts.empty()) write_texts(directory / kPredictedTextsFile);
-}
-
-void Predictions::write_tensors(const std::filesystem::path& path) const {
-  std::map<std::string, std::vector<at::Tensor>> rows;
-  for (const auto& [place, sample] : samples_) {
-    for (const auto& [name, row] : sample.tensors) rows[name].push_back(row);
+PredictionTable Predictions::take_table() {
+  PredictionTable table;
+  for (auto& [place, sample] : std::exchange(samples_, {})) {
+    table.places.push_back(place);
+    for (auto& [name, row] : sample.tensors) table.tensors[name].push_back(std::move(row));
+    for (auto& [name, text] : sample.texts) table.texts[name].push_back(std::move(text));
   }
-  std::vector<store::Piece> pieces;
-  for (auto& [name, tensors] : rows) add_pieces(name, std::move(tensors), pieces);
-  store::replace_with_tensors(path, std::move(pieces));
-  ranks_->host().info(c10::str(samples_.size(), " predictions in ", path.string()));
-}
-
-void Predictions::write_texts(const std::filesystem::path& path) const {
-  std::string lines;
-  for (const auto& [place, sample] : samples_) {
-    // A model that writes bytes may stop in the middle of a character.
-    lines += json(sample.texts).dump(-1, ' ', false, json::error_handler_t::replace) + "\n";
-  }
-  store::replace_file(path, lines);
-  ranks_->host().info(c10::str(samples_.size(), " predictions in ", path.string()));
+  return table;
 }
 
 }  // namespace dshost

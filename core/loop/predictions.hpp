@@ -1,7 +1,6 @@
-// Collects the outputs of `predict` on rank 0, and writes them in the order of the data.
+// Collects the outputs of an evaluation on rank 0, in the order of the data.
 #pragma once
 
-#include <filesystem>
 #include <map>
 #include <string>
 #include <vector>
@@ -9,6 +8,16 @@
 #include "core/model/model_call.hpp"
 
 namespace dshost {
+
+// Throws if the model gave none.
+void require_some(const Outputs& outputs);
+
+// Each list has an entry for each sample.
+struct PredictionTable {
+  std::vector<int64_t> places;  // in the data, from 0
+  std::map<std::string, std::vector<at::Tensor>> tensors;
+  std::map<std::string, std::vector<std::string>> texts;
+};
 
 class Predictions {
  public:
@@ -18,7 +27,8 @@ class Predictions {
   // Collective, once a batch. A filler has no outputs.
   void add(const Batch& batch, const Outputs& outputs);
 
-  void write(const std::filesystem::path& directory) const;
+  // On rank 0.
+  PredictionTable take_table();
 
  private:
   struct Sample {
@@ -27,8 +37,6 @@ class Predictions {
   };
 
   void add_encoded(const std::string& encoded);
-  void write_tensors(const std::filesystem::path& path) const;
-  void write_texts(const std::filesystem::path& path) const;
 
   const Ranks* ranks_;
   bool is_stream_;

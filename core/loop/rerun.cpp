@@ -6,6 +6,7 @@
 #include "core/inspect/step_report.hpp"
 #include "core/loop/fit_parts.hpp"
 #include "core/resume/rerun_start.hpp"
+#include "core/store/model_state.hpp"
 
 namespace dshost {
 
@@ -18,10 +19,17 @@ int rerun(Session& run) {
     throw lacks_step(*last);
 
   LoopState& state = run.progress.state;
+  run.events.enter(Activity::kRestoring);
+  const auto checkpoint = last_checkpoint_before(step, run.job, run.ranks);
+  if (checkpoint) {
+    run.saved.open(store::weights_and_state(*checkpoint), checkpoint->path());
+  } else {
+    run.saved.open_initial(run.config.start);
+  }
   FitData data(run);
   run.events.enter(Activity::kRestoring);
-  const StartPlan plan =
-      plan_rerun({run.job, run.config.start, run.ranks, run.records}, data.conditions, data.files);
+  const StartPlan plan = plan_rerun({run.config.start, run.ranks, run.records}, checkpoint,
+                                    data.conditions, data.files);
   FitParts parts(run, data, plan);
   parts.training.plan(/*length_may_differ=*/false);
 

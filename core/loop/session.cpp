@@ -3,6 +3,7 @@
 #include <ATen/Parallel.h>
 #include <dshost/pretrained.h>
 
+#include "core/model/weight_files.hpp"
 #include "core/resume/same_command.hpp"
 #include "core/run/generators.hpp"
 
@@ -10,14 +11,24 @@ namespace dshost {
 
 Session::Session(const Job& job, Config config) : job(job), config(std::move(config)) {}
 
-int Session::run() {
+void Session::create_plugins() {
   open_device();
   events.enter(Activity::kStarting);
   seed_generators(device.get(), derive_seed(config.seed, SeedUse::kRootUnit));
   while (const Instance* instance = plugins.create_next()) events.subscribe(*instance);
   events.subscribe(device.accelerator().instance());
   media_router_.connect(plugins);
+}
 
+void Session::build_model(bool saved_weights_follow) {
+  weights.build(plugins, config.seed);
+  saved.withdraw();
+  load_pretrained_weights(ranks, events, weights, saved_weights_follow);
+  events.enter(Activity::kRestoring);
+}
+
+int Session::run() {
+  create_plugins();
   const int status = run_command();
   // Rank 0 holds the store, and must not go while another rank may still need it.
   ranks.barrier();
@@ -26,6 +37,13 @@ int Session::run() {
 }
 
 int Session::run_command() {
+  if (config.output && (config.model.trains || config.model.is_routine)) {
+    throw UsageError(
+        config.model.trains
+            ? "--output is for predict, test and validate; training writes to --run-dir"
+            : "--output is not for Python models; what their predict_step returns "
+              "goes to the run directory");
+  }
   if (!config.model.trains) return evaluate(*this);
   if (job.rerun_step) return rerun(*this);
   return config.model.is_routine ? fit_routine(*this) : fit(*this);
@@ -51,7 +69,8 @@ void Session::open_device() {
   require_same_command(job, ranks);
 }
 
-int Session::conclude(bool finished, const nlohmann::json& summary) {
+int Session::conclude(bool finished, nlohmann::json summary) {
+  summary["plugins"] = progress.state.plugins;
   const auto pretrained = find_interface<dsh_pretrained>(plugins.of_kind("model"), DSH_PRETRAINED);
   if (finished && pretrained && (*pretrained)->write_result != nullptr) {
     pretrained->call(&dsh_pretrained::write_result);

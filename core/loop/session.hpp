@@ -5,6 +5,7 @@
 #include "core/job/job.hpp"
 #include "core/media/media_service.hpp"
 #include "core/model/model_weights.hpp"
+#include "core/model/saved_weights.hpp"
 #include "core/resume/checkpoint_writer.hpp"
 #include "core/resume/run_records.hpp"
 #include "core/run/device.hpp"
@@ -19,9 +20,15 @@ struct Session {
   // Collective. Creates the plugins, runs the job's command, and returns its exit status.
   int run();
 
+  // Collective. The first part of `run`.
+  void create_plugins();
+
+  // Collective. Builds the model, which until then may read the state that `saved` has opened.
+  void build_model(bool saved_weights_follow);
+
   // Collective. How every command ends, short of a failure: it writes summary.json, tells the
   // listeners, and returns the exit status.
-  int conclude(bool finished, const nlohmann::json& summary);
+  int conclude(bool finished, nlohmann::json summary);
 
   // Tells the listeners of a failure, and lets a checkpoint that is being written arrive.
   void fail(const std::string& message) noexcept;
@@ -38,6 +45,7 @@ struct Session {
   Meters training_meters;
   MetricLog metric_log{training_meters};
   ModelWeights weights{config.model, ranks, events, *job.services};
+  SavedWeights saved{ranks, *job.services};
   RunRecords records{job};
   CheckpointWriter writer{job, ranks, events};
 

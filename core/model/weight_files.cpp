@@ -10,6 +10,7 @@
 
 #include "core/run/tensors.hpp"
 #include "core/store/digest.hpp"
+#include "core/store/model_state.hpp"
 
 namespace dshost {
 namespace {
@@ -110,7 +111,8 @@ std::map<size_t, std::string> match_weights(const Ranks& ranks, const ModelWeigh
   std::vector<std::string> misshapen;
   std::set<std::string> extra;
   for (const auto& [name, info] : source.tensors()) {
-    if (!is_bookkeeping(name, info)) extra.insert(name);
+    if (!is_bookkeeping(name, info) && !name.starts_with(store::kModelStatePrefix))
+      extra.insert(name);
   }
 
   std::map<size_t, std::string> fitting;
@@ -236,17 +238,9 @@ void refuse_non_finite(const Weight& weight, const at::Tensor& copy) {
   }
 }
 
-void load_initial_weights(const Ranks& ranks, Events& events, const ModelWeights& weights,
-                          const StartConfig& config) {
-  const std::optional<std::string>& path = config.init_from;
-  if (!path) return;
-  events.enter(Activity::kRestoring);
-  load_weights(ranks, weights, store::open_weights(*path), *path, config.init_partial);
-  ranks.host().info("weights from " + *path);
-}
-
 void export_weights(const Ranks& ranks, const ModelWeights& weights,
-                    const std::filesystem::path& path, const nlohmann::json& settings) {
+                    std::vector<store::Piece> state, const std::filesystem::path& path,
+                    const nlohmann::json& settings) {
   const auto fetch = [&](size_t index) {
     const at::Tensor whole = weights.read(index).cpu();
     refuse_non_finite(weights.all()[index], whole);
@@ -267,6 +261,7 @@ void export_weights(const Ranks& ranks, const ModelWeights& weights,
   }
   if (ranks.leads()) {
     name_unsaved_weights(weights, pieces);
+    std::ranges::move(state, std::back_inserter(pieces));
     store::replace_with_tensors(path, std::move(pieces), store::model_settings_text(settings));
   } else {
     store::sort_for_writing(pieces);

@@ -29,13 +29,10 @@ void load_pretrained_weights(const Ranks& ranks, Events& events, ModelWeights& w
 // Throws if `copy`, the CPU copy of all or part of the weight, must not be published.
 void refuse_non_finite(const Weight& weight, const at::Tensor& copy);
 
-// Applies --init-from, if it is set.
-void load_initial_weights(const Ranks& ranks, Events& events, const ModelWeights& weights,
-                          const StartConfig& config);
-
-// Rank 0 writes them, holding one whole tensor at a time.
+// Rank 0 writes them with the model's own `state`, holding one whole tensor at a time.
 void export_weights(const Ranks& ranks, const ModelWeights& weights,
-                    const std::filesystem::path& path, const nlohmann::json& settings);
+                    std::vector<store::Piece> state, const std::filesystem::path& path,
+                    const nlohmann::json& settings);
 
 // Of names and bytes, whatever the strategy.
 std::string hash_weights(const ModelWeights& weights);

@@ -14,6 +14,7 @@ struct EvaluatedWeights {
   std::filesystem::path path;
   int64_t step = 0;
   int64_t epoch = 0;
+  std::vector<PluginBuild> plugins;  // those that trained them, if that is known
   // Rank 0 holds it until all ranks have read it, so that a live run does not delete it meanwhile.
   std::optional<store::Checkpoint> checkpoint;
 };

@@ -5,9 +5,11 @@
 #include <optional>
 #include <set>
 
+#include "core/model/saved_weights.hpp"
 #include "core/resume/sections.hpp"
 #include "core/resume/slice_state.hpp"
 #include "core/run/tensors.hpp"
+#include "core/store/model_state.hpp"
 
 namespace dshost {
 namespace {
@@ -17,6 +19,7 @@ constexpr const char* kReadOnlyInLoad = "state can be read only in DSH_EVENT_LOA
 const char* section_for(int32_t scope) {
   switch (scope) {
     case DSH_STATE_SHARED:
+    case DSH_STATE_TRAINING:
       return kSharedSection;
     case DSH_STATE_PER_RANK:
       return kRanksSection;
@@ -71,6 +74,8 @@ class PluginState {
     }
   }
 
+  void discard_slices() { keeps_slices_ = false; }
+
  private:
   using SlicesPut = std::map<std::string, std::set<uint64_t>>;  // the weights, by full key
 
@@ -85,7 +90,8 @@ class PluginState {
   }
 
   [[nodiscard]] std::string full_key(int32_t scope, const char* key) const {
-    const std::string name = events_->listener().scope + "/" + key;
+    const std::string name =
+        events_->listener().scope + (scope == DSH_STATE_TRAINING ? ":training/" : "/") + key;
     return scope == DSH_STATE_PER_RANK ? rank_key(ranks_->rank(), name) : name;
   }
 
@@ -119,6 +125,7 @@ class PluginState {
   }
 
   void put_slice(const char* key, uint64_t index, dsh_tensor* tensor) {
+    if (!keeps_slices_) return;
     const SliceWriter writer(*ranks_, *weights_, target(), kSharedSection);
     const Weight& weight = weights_->at(index);
     if (tensor == nullptr && weight.slice == nullptr) return;
@@ -158,16 +165,14 @@ class PluginState {
   void get_bytes(int32_t scope, const char* key, const void** data, uint64_t* length) {
     dsh_tensor* found = nullptr;
     get_tensor(scope, key, &found);
-    const std::string_view bytes = found != nullptr ? text_of(lent_.back()) : std::string_view();
-    // An empty value is not a missing one, though an empty tensor has no address.
-    *data = found != nullptr && bytes.empty() ? "" : bytes.data();
-    *length = bytes.size();
+    lend_bytes(found, data, length);
   }
 
   const Ranks* ranks_;
   Events* events_;
   const ModelWeights* weights_;
   store::Snapshot* target_ = nullptr;
+  bool keeps_slices_ = true;
   SlicesPut slices_put_;
   std::map<std::string, store::TensorSet> sources_;  // by section
   std::optional<SliceReader> slices_;
@@ -189,6 +194,24 @@ void save_plugin_state(const Ranks& ranks, Events& events, const ModelWeights& w
   PluginState state(ranks, events, weights, snapshot);
   state.emit(DSH_EVENT_SAVE, checkpoint, nullptr);
   state.check_slices_are_complete();
+}
+
+std::vector<store::Piece> collect_model_state(const Ranks& ranks, Events& events,
+                                              const ModelWeights& weights, int64_t step,
+                                              const std::filesystem::path& file) {
+  const store::CheckpointInfo info{.step = step,
+                                   .reasons = DSH_REQUEST_SAVE_FINAL | DSH_REQUEST_WEIGHTS_ONLY};
+  store::Snapshot snapshot;
+  PluginState state(ranks, events, weights, snapshot);
+  state.discard_slices();
+  state.emit(DSH_EVENT_SAVE, describe_checkpoint(info, file), &weights.model().instance());
+  std::vector<store::Piece> pieces;
+  for (store::Piece& piece : snapshot.sections[kSharedSection]) {
+    if (!piece.name.starts_with(store::kModelScopePrefix)) continue;
+    piece.name.replace(0, store::kModelScopePrefix.size(), store::kModelStatePrefix);
+    pieces.push_back(std::move(piece));
+  }
+  return pieces;
 }
 
 void load_plugin_state(const Ranks& ranks, Events& events, const ModelWeights& weights,

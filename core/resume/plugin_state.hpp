@@ -17,6 +17,11 @@ dsh_checkpoint describe_checkpoint(const store::CheckpointInfo& info,
 void save_plugin_state(const Ranks& ranks, Events& events, const ModelWeights& weights,
                        const dsh_checkpoint& checkpoint, store::Snapshot& snapshot);
 
+// Sends SAVE to the model alone, and returns what goes into `file` beside its weights.
+std::vector<store::Piece> collect_model_state(const Ranks& ranks, Events& events,
+                                              const ModelWeights& weights, int64_t step,
+                                              const std::filesystem::path& file);
+
 // Sends LOAD, to every listener or to `only`.
 void load_plugin_state(const Ranks& ranks, Events& events, const ModelWeights& weights,
                        const store::Checkpoint& checkpoint, const Instance* only = nullptr);

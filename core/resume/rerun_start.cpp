@@ -8,7 +8,20 @@ namespace {
 
 using nlohmann::json;
 
-std::optional<store::Checkpoint> last_before(int64_t step, const Job& job, const Ranks& ranks) {
+// What the run has recorded of its conditions and data, in the form of a checkpoint's `loop`.
+json find_record(const RunRecords& records, const json& conditions) {
+  if (const auto newest = records.newest_checkpoint()) return newest->info().loop;
+  if (const auto summary = records.finished_summary()) return *summary;
+  // It failed before its first save, and only its logs tell its size.
+  int32_t ranks = 1;
+  while (exists(records.path() / kLogsFolder / ("rank-" + std::to_string(ranks) + ".log"))) ++ranks;
+  return {{"conditions", as_on_ranks(conditions, ranks)}};
+}
+
+}  // namespace
+
+std::optional<store::Checkpoint> last_checkpoint_before(int64_t step, const Job& job,
+                                                        const Ranks& ranks) {
   const auto steps = store::find_steps(job.run_dir / kCheckpointsFolder);
   for (auto each = std::reverse_iterator(steps.lower_bound(step)); each != steps.rend(); ++each) {
     try {
@@ -25,23 +38,10 @@ std::optional<store::Checkpoint> last_before(int64_t step, const Job& job, const
   return std::nullopt;
 }
 
-// What the run has recorded of its conditions and data, in the form of a checkpoint's `loop`.
-json find_record(const RunRecords& records, const json& conditions) {
-  if (const auto newest = records.newest_checkpoint()) return newest->info().loop;
-  if (const auto summary = records.finished_summary()) return *summary;
-  // It failed before its first save, and only its logs tell its size.
-  int32_t ranks = 1;
-  while (exists(records.path() / kLogsFolder / ("rank-" + std::to_string(ranks) + ".log"))) ++ranks;
-  return {{"conditions", as_on_ranks(conditions, ranks)}};
-}
-
-}  // namespace
-
-StartPlan plan_rerun(const RerunUses& uses, const json& conditions, DataFiles& files) {
-  const Job& job = uses.job;
+StartPlan plan_rerun(const RerunUses& uses, std::optional<store::Checkpoint> checkpoint,
+                     const json& conditions, DataFiles& files) {
   const Ranks& ranks = uses.ranks;
-  StartPlan plan{.checkpoint = last_before(job.rerun_step.value(), job, ranks),
-                 .conditions = conditions};
+  StartPlan plan{.checkpoint = std::move(checkpoint), .conditions = conditions};
   const json record =
       plan.checkpoint ? plan.checkpoint->info().loop : find_record(uses.records, conditions);
   json before = record.at("conditions");

@@ -6,14 +6,17 @@
 namespace dshost {
 
 struct RerunUses {
-  const Job& job;
   const StartConfig& config;
   const Ranks& ranks;  // just one
   const RunRecords& records;
 };
 
-// From the last checkpoint before the job's step, or else from step 0. Like a resume, it refuses
+std::optional<store::Checkpoint> last_checkpoint_before(int64_t step, const Job& job,
+                                                        const Ranks& ranks);
+
+// From that checkpoint, or else from step 0. Like a resume, it refuses
 // data or settings that the run did not have.
-StartPlan plan_rerun(const RerunUses& uses, const nlohmann::json& conditions, DataFiles& files);
+StartPlan plan_rerun(const RerunUses& uses, std::optional<store::Checkpoint> checkpoint,
+                     const nlohmann::json& conditions, DataFiles& files);
 
 }  // namespace dshost

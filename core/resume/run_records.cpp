@@ -51,14 +51,6 @@ bool is_the_plugins(const DeclaredFile& file, const fs::path& folder) {
       });
 }
 
-fs::path unused_path(const fs::path& folder, const std::string& stem) {
-  fs::create_directories(folder);
-  for (int number = 1;; ++number) {
-    fs::path path = folder / (stem + "-" + std::to_string(number));
-    if (!fs::exists(path)) return path;
-  }
-}
-
 store::Checkpoint open_verified(const fs::path& path) {
   if (!fs::is_directory(follow_checkpoint_link(path))) {
     throw UsageError("--resume: there is no checkpoint at " + path.string() +
@@ -74,6 +66,14 @@ json read_summary(const fs::path& folder) {
 }
 
 }  // namespace
+
+fs::path unused_path(const fs::path& folder, const std::string& stem) {
+  fs::create_directories(folder);
+  for (int number = 1;; ++number) {
+    fs::path path = folder / (stem + "-" + std::to_string(number));
+    if (!fs::exists(path)) return path;
+  }
+}
 
 RunRecords::RunRecords(const Job& job)
     : job_(&job), host_(job.host), path_(job.run_dir), store_(path_ / kCheckpointsFolder) {}

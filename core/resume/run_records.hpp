@@ -14,6 +14,9 @@
 
 namespace dshost {
 
+// FOLDER/STEM-N for the first N that is free. It makes the folder.
+std::filesystem::path unused_path(const std::filesystem::path& folder, const std::string& stem);
+
 class RunRecords {
  public:
   explicit RunRecords(const Job& job);

@@ -2,10 +2,14 @@
 
 #include <c10/util/StringUtil.h>
 
+#include <dshost/sdk/run_layout.hpp>
+
 #include "core/resume/conditions.hpp"
+#include "core/store/model_state.hpp"
 
 namespace dshost {
 
+namespace fs = std::filesystem;
 using nlohmann::json;
 
 Start::Start(const Uses& uses)
@@ -16,6 +20,41 @@ Start::Start(const Uses& uses)
   uses.writer.store().recover();
   has_claimed_ = uses.records.is_empty() && !uses.config.resume.names_a_checkpoint();
   if (has_claimed_) uses.writer.set_run_id(uses.records.claim_for_training(nullptr));
+}
+
+void Start::open_saved_weights(SavedWeights& saved) {
+  std::string own;
+  if (uses_.ranks.leads() && finished_summary()) {
+    own = uses_.records.path() / kModelFile;
+  } else if (uses_.ranks.leads() && find_checkpoint()) {
+    own = find_checkpoint().value().path();
+  }
+  const fs::path path = uses_.ranks.gather(own).front();
+  if (path.empty()) return saved.open_initial(uses_.config);
+  if (path.filename() != kModelFile) {
+    return saved.open(store::weights_and_state(store::Checkpoint(path)), path);
+  }
+  // A finished run is only compared with the command, but its state may decide what the data gives.
+  const fs::path result = uses_.records.path() / kModelFile;
+  const bool may_have_state = listens_to(uses_.plugins.of_kind("model"), DSH_EVENT_SAVE);
+  saved.open(may_have_state && exists(result) ? store::open_weights(result) : store::TensorSet(),
+             {});
+}
+
+bool Start::is_automatic() const {
+  return uses_.config.resume.is_auto() || restored_.replaces_named_start;
+}
+
+std::optional<json> Start::finished_summary() const {
+  return is_automatic() ? uses_.records.complete_summary(uses_.limits) : std::nullopt;
+}
+
+// Only once, since it verifies every byte.
+std::optional<store::Checkpoint>& Start::find_checkpoint() {
+  if (!std::exchange(has_looked_, true) && !restored_.checkpoint) {
+    restored_.checkpoint = uses_.records.find_checkpoint(uses_.config.resume);
+  }
+  return restored_.checkpoint;
 }
 
 StartPlan Start::plan(const json& conditions, DataFiles& files, bool reopens_finished) {
@@ -47,10 +86,8 @@ StartPlan Start::plan(const json& conditions, DataFiles& files, bool reopens_fin
 StartPlan Start::look(const json& conditions, bool reopens_finished) {
   const RunRecords& records = uses_.records;
   const std::string place = "the run in " + records.path().string();
-  const bool is_automatic = uses_.config.resume.is_auto() || restored_.replaces_named_start;
-  StartPlan plan{.checkpoint = std::exchange(restored_.checkpoint, std::nullopt)};
-  if (const auto summary = records.complete_summary(uses_.limits);
-      summary && is_automatic && !reopens_finished) {
+  if (const auto summary = finished_summary(); summary && !reopens_finished) {
+    restored_.checkpoint.reset();
     refuse_changes(changes_of_result(summary->at("conditions"), conditions), place);
     uses_.ranks.host().info(c10::str(
         place, " has already finished, at step ", summary->at("step").dump(),
@@ -59,9 +96,9 @@ StartPlan Start::look(const json& conditions, bool reopens_finished) {
     return {.already_finished = true};
   }
 
-  if (!plan.checkpoint) plan.checkpoint = records.find_checkpoint(uses_.config.resume);
+  StartPlan plan{.checkpoint = std::exchange(find_checkpoint(), std::nullopt)};
   if (!plan.checkpoint) {
-    if (!is_automatic || !records.finished_summary()) return plan;
+    if (!is_automatic() || !records.finished_summary()) return plan;
     throw UsageError(place + " finished without a checkpoint, so it cannot go on; use its " +
                      kModelFile + " with --init-from");
   }

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "core/data/data_files.hpp"
+#include "core/model/saved_weights.hpp"
 #include "core/resume/checkpoint_writer.hpp"
 #include "core/resume/replicas.hpp"
 
@@ -37,6 +38,9 @@ class Start {
   // failure in opening the data is recorded there.
   explicit Start(const Uses& uses);
 
+  // Before the data is opened: those of the checkpoint that `plan` will name, or of --init-from.
+  void open_saved_weights(SavedWeights& saved);
+
   // Refuses a start that would change the run unasked. With `reopens_finished`, a run that has
   // already finished resumes from its last checkpoint.
   StartPlan plan(const nlohmann::json& conditions, DataFiles& files, bool reopens_finished = false);
@@ -49,6 +53,9 @@ class Start {
   void claim(StartPlan& plan, TimeSpent& time) const;
 
  private:
+  [[nodiscard]] bool is_automatic() const;
+  [[nodiscard]] std::optional<nlohmann::json> finished_summary() const;
+  std::optional<store::Checkpoint>& find_checkpoint();
   StartPlan look(const nlohmann::json& conditions, bool reopens_finished);
   void refuse_changes(const std::string& changes, const std::string& origin) const;
   void refuse_limit_behind(const LoopState& state, const std::string& origin) const;
@@ -57,6 +64,7 @@ class Start {
   Uses uses_;
   Restored restored_;
   bool has_claimed_ = false;
+  bool has_looked_ = false;
 };
 
 }  // namespace dshost

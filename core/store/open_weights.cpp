@@ -7,6 +7,7 @@
 
 #include "core/store/checkpoint.hpp"
 #include "core/store/layout.hpp"
+#include "core/store/model_state.hpp"
 #include "core/store/tensor_set.hpp"
 
 namespace dshost::store {
@@ -61,17 +62,21 @@ TensorSet open_file(const fs::path& path) {
   return TensorSet({path});
 }
 
+std::optional<int64_t> step_of_final_weights(const fs::path& run) {
+  if (!fs::exists(run / kModelFile) || !fs::exists(run / kSummaryFile)) return std::nullopt;
+  try {
+    json summary = read_json(run / kSummaryFile);
+    const bool has_finished = summary.is_object() && summary["status"] == "finished";
+    if (!has_finished || !summary["step"].is_number_integer()) return std::nullopt;
+    return summary["step"].get<int64_t>();
+  } catch (const FormatError&) {
+    return std::nullopt;
+  }
+}
+
 // A run that was extended and then stopped still has its earlier model.safetensors.
 bool has_current_final_weights(const fs::path& run, const fs::path& newest) {
-  if (!fs::exists(run / kModelFile) || !fs::exists(run / kSummaryFile)) return false;
-  try {
-    const json summary = read_json(run / kSummaryFile);
-    return summary.is_object() && summary.value("status", json()) == "finished" &&
-           summary.value("step", json(0)) >=
-               parse_step_name(newest.filename().string()).value_or(0);
-  } catch (const FormatError&) {
-    return false;
-  }
+  return step_of_final_weights(run) >= parse_step_name(newest.filename().string()).value_or(0);
 }
 
 // The one index in a Hugging Face folder, or else its one weights file.
@@ -92,18 +97,37 @@ fs::path find_weights_file(const fs::path& folder) {
   throw UsageError(folder.string() + " holds no checkpoint and no .safetensors file");
 }
 
+// Version 1.0 left the model's state out of the final weights, but its last checkpoint has it.
+TensorSet with_state_of_its_run(const TensorSet& weights, const fs::path& file) {
+  const fs::path run = fs::absolute(file).parent_path();
+  if (file.filename() != kModelFile || has_model_state(weights)) return weights;
+  const auto steps = find_steps(run / kCheckpointsFolder);
+  const auto last = steps.find(step_of_final_weights(run).value_or(-1));
+  if (last == steps.end()) return weights;
+  std::optional<Checkpoint> checkpoint;
+  TensorSet both;
+  try {
+    both = with_model_state(weights, checkpoint.emplace(last->second));
+  } catch (const std::runtime_error&) {
+    return weights;  // the file is then all that is left of the run
+  }
+  if (has_model_state(both)) checkpoint->verify();
+  return both;
+}
+
 TensorSet open_present_weights(const fs::path& path) {
   if (!fs::exists(path))
     throw UsageError("there are no weights at " + path.string() + ": it does not exist");
-  if (!fs::is_directory(path)) return open_file(path);
+  if (!fs::is_directory(path)) return with_state_of_its_run(open_file(path), path);
 
   const std::vector<fs::path> checkpoints = find_checkpoints(path);
   if (checkpoints.empty() || has_current_final_weights(path, checkpoints.back())) {
-    return open_file(find_weights_file(path));
+    const fs::path file = find_weights_file(path);
+    return with_state_of_its_run(open_file(file), file);
   }
   const Checkpoint checkpoint(checkpoints.back());
   checkpoint.verify();
-  return checkpoint.section("model");
+  return weights_and_state(checkpoint);
 }
 
 }  // namespace

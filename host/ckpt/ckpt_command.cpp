@@ -89,15 +89,19 @@ int export_weights(const fs::path& path, const fs::path& target, std::ostream& o
     throw UsageError(target.string() + " is part of a checkpoint: export to another place");
   }
   const store::TensorSet weights = store::open_weights(path);
-  std::vector<store::Piece> pieces;
-  for (const auto& [name, info] : weights.tensors()) pieces.push_back(whole_piece(weights, name));
-  store::replace_with_tensors(target, std::move(pieces),
-                              store::model_settings_text(settings_at(path)));
+  write_weights(weights, settings_at(path), target);
   out << "wrote " << weights.tensors().size() << " tensors to " << target.string() << '\n';
   return 0;
 }
 
 }  // namespace
+
+void write_weights(const store::TensorSet& weights, const nlohmann::json& settings,
+                   const fs::path& target) {
+  std::vector<store::Piece> pieces;
+  for (const auto& [name, info] : weights.tensors()) pieces.push_back(whole_piece(weights, name));
+  store::replace_with_tensors(target, std::move(pieces), store::model_settings_text(settings));
+}
 
 int run_ckpt_command(const std::vector<std::string>& arguments, std::ostream& out) {
   std::vector<std::string> words = arguments;

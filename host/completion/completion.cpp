@@ -6,6 +6,7 @@
 #include "host/check/check.hpp"
 #include "host/config/request.hpp"
 #include "host/new/project.hpp"
+#include "host/pack/pack.hpp"
 #include "host/plan/selection.hpp"
 #include "host/registry/default_plugins.hpp"
 #include "host/status/runs.hpp"
@@ -21,6 +22,11 @@ Names prefixed(const std::string& prefix, Names names) {
 Names ckpt_words(const Names& operands, const std::string& typed) {
   if (operands.empty()) return {"inspect", "verify", "diff", "export"};
   return operands.front() == "inspect" && typed.starts_with('-') ? Names{"--json"} : Names{};
+}
+
+Names pack_words(const std::string& previous, const std::string& typed) {
+  if (previous == "--resume") return {"best", "last"};
+  return typed.starts_with('-') ? prefixed("--", pack_flag_names()) : Names{};
 }
 
 // `check` names its plugin where a run names its model.
@@ -86,7 +92,9 @@ class Line {
     if (contains({"help", "plugins", "check"}, line_.command)) return registry().names();
     Names names = registry().names(Kind::kModel);
     if (line_.command.empty()) append(names, all_commands());
-    if (!is_first_word) std::erase(names, "ckpt");
+    if (!is_first_word)
+      std::erase_if(names,
+                    [](const std::string& name) { return name == "ckpt" || name == "pack"; });
     return names;
   }
 
@@ -185,6 +193,7 @@ Names candidates(Names before, const std::string& typed) {
   if (!is_first_word && before.front() == "ckpt") {
     return ckpt_words({before.begin() + 1, before.end()}, typed);
   }
+  if (!is_first_word && before.front() == "pack") return pack_words(before.back(), typed);
   std::string open_flag;
   if (!is_first_word && before.back().starts_with("--") &&
       before.back().find('=') == std::string::npos) {

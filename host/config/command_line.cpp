@@ -155,7 +155,7 @@ Layer CommandLine::layer() const {
 
 CommandLine parse_command_line(const Names& arguments) {
   const std::string first = arguments.empty() ? "" : arguments.front();
-  if (contains({"ckpt", "complete", "check-probe"}, first)) {
+  if (contains({"ckpt", "pack", "complete", "check-probe"}, first)) {
     return {.command = first, .operands = {arguments.begin() + 1, arguments.end()}};
   }
 
@@ -175,8 +175,8 @@ CommandLine parse_command_line(const Names& arguments) {
     if (!option.value.empty()) flag.value = option.value.front();
     line.flags.push_back(std::move(flag));
   }
-  // `ckpt` is also a plugin's name, and a command only as the first word.
-  if (!line.operands.empty() && line.operands.front() != "ckpt" &&
+  // Those two are commands only as the first word, and `ckpt` is also a plugin's name.
+  if (!line.operands.empty() && !contains({"ckpt", "pack"}, line.operands.front()) &&
       contains(all_commands(), line.operands.front())) {
     line.command = line.operands.front();
     line.operands.erase(line.operands.begin());

@@ -15,7 +15,7 @@ inline Names run_commands() { return {"fit", "validate", "test", "predict"}; }
 inline Names status_commands() { return {"status", "runs", "compare"}; }
 inline Names all_commands() {
   return {"fit",   "validate", "test", "predict", "status", "runs", "compare",
-          "rerun", "plugins",  "help", "ckpt",    "new",    "check"};
+          "rerun", "plugins",  "help", "ckpt",    "pack",   "new",  "check"};
 }
 // With those that only programs use.
 inline Names reserved_commands() {
@@ -44,7 +44,7 @@ struct CommandLine {
   Layer layer() const;
 };
 
-// `arguments` leaves out the program. Everything after `ckpt` or `complete` is an operand.
+// `arguments` leaves out the program. Everything after `ckpt`, `pack` or `complete` is an operand.
 CommandLine parse_command_line(const Names& arguments);
 
 // The host's own flags of a run, and those of `dshost check`, as help texts.

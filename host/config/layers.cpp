@@ -1,5 +1,7 @@
 #include "host/config/layers.hpp"
 
+#include <nlohmann/json.hpp>
+
 #include "host/base/error.hpp"
 #include "host/config/spelling.hpp"
 #include "host/registry/address.hpp"
@@ -33,6 +35,11 @@ Value value_in(const Layer& layer, const Option& option, const Assignment& given
 }
 
 }  // namespace
+
+Assignment assignment_of(const std::string& key, const nlohmann::json& value) {
+  return {key, value.is_string() ? value.get<std::string>() : value.dump(),
+          value.is_null() ? Form::kNull : Form::kText};
+}
 
 const Assignment* Layer::find(const std::string& key) const {
   const std::string wanted = canonical(key);

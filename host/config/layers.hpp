@@ -3,6 +3,7 @@
 
 #include <filesystem>
 #include <map>
+#include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <string>
 #include <vector>
@@ -48,6 +49,9 @@ struct Layer {
   Names plugin_folders() const;
 };
 
+// Of a setting that dshost has recorded as JSON.
+Assignment assignment_of(const std::string& key, const nlohmann::json& value);
+
 // "optim.lr" for "optim.critic.lr" in the scope "optim.critic"; otherwise the full name.
 std::string general_key(const std::string& scope, const std::string& name);
 
@@ -66,6 +70,11 @@ class Layers {
 
   // Above the other files.
   void add_file(Layer file) { layers_.insert(layers_.end() - 1, std::move(file)); }
+
+  // Below them.
+  void add_file_below(Layer file) {
+    layers_.insert(layers_.begin() + kModelDefaults + 1, std::move(file));
+  }
 
   size_t size() const { return layers_.size(); }
   size_t top() const { return size() - 1; }

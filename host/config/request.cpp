@@ -2,9 +2,12 @@
 
 #include <cstdlib>
 
+#include "core/store/pack.hpp"
 #include "host/base/error.hpp"
 #include "host/base/log.hpp"
 #include "host/config/config_file.hpp"
+#include "host/config/copied_run.hpp"
+#include "host/config/packed_model.hpp"
 #include "host/config/site.hpp"
 
 namespace dshost::host {
@@ -41,7 +44,7 @@ bool is_switch(const std::string& name, const Registry& registry) {
 
 bool is_model(const std::string& reference, const Registry& registry) {
   const PluginRef file = registry.find(reference);
-  return file && file->manifest.kind == Kind::kModel;
+  return (file && file->manifest.kind == Kind::kModel) || store::is_pack(reference);
 }
 
 // In `--model.bias toy` the parser cannot know that the flag is a switch: that depends on the
@@ -62,7 +65,7 @@ void reclaim_model(CommandLine& line, const Registry& registry, bool configured)
 void check_operands(const CommandLine& line, const Registry& registry) {
   if (line.operands.empty()) return;
   const std::string& first = line.operands.front();
-  if (line.command.empty() && !registry.find(first)) {
+  if (line.command.empty() && !registry.find(first) && !store::is_pack(first)) {
     const bool like_a_command = !nearest(first, all_commands()).empty() &&
                                 nearest(first, registry.names(Kind::kModel)).empty();
     if (like_a_command || line.operands.size() > 1) {
@@ -81,6 +84,7 @@ void check_operands(const CommandLine& line, const Registry& registry) {
 Request read_request(CommandLine line) {
   std::vector<Layer> files;
   for (const std::string& file : line.values("config")) files.push_back(read_config(file));
+  std::ranges::for_each(files, drop_missing_plugin_folders);
   const bool configured =
       std::ranges::any_of(files, [](const Layer& file) { return file.model.has_value(); });
   Layers layers(std::move(files), line.layer(), site_defaults());
@@ -92,6 +96,8 @@ Request read_request(CommandLine line) {
     layers[layers.top()] = line.layer();
   }
   check_operands(line, registry);
+  for (size_t level = 0; level < layers.size(); ++level) relocate_plugins(layers[level], registry);
+  open_packed_model(layers, registry);
   return {std::move(line), std::move(layers), std::move(plugin_dirs), std::move(registry)};
 }
 

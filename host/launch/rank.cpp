@@ -3,7 +3,7 @@
 #include <cstdio>
 
 #include "host/base/error.hpp"
-#include "host/load/library.hpp"
+#include "host/load/job_plugin.hpp"
 
 namespace dshost::host {
 namespace {
@@ -75,14 +75,9 @@ LoadedRank::LoadedRank(const RankSetup& setup)
 
 void LoadedRank::load(size_t index) {
   const Choice& choice = plan_.plugins[index];
-  const Manifest& manifest = choice.manifest();
   job_.status->plugin = static_cast<int32_t>(index);
-  job_.plugins.push_back({.name = manifest.name,
-                          .kind = name_of(manifest.kind),
-                          .scope = choice.scope,
-                          .manifest = json::parse(manifest.note.json),
-                          .table = &load_plugin(*choice.file),
-                          .host = &tables_.emplace_back(context_, manifest.name, choice.scope)});
+  job_.plugins.push_back(load_job_plugin(choice));
+  job_.plugins.back().host = &tables_.emplace_back(context_, choice.manifest().name, choice.scope);
   job_.status->plugin = RankStatus::kNoPlugin;
 }
 

@@ -28,6 +28,9 @@ struct Location {
 
 // A link that leads nowhere is still the site's choice: another LibTorch must not stand in for it.
 Location choose_location(const Installation& installation) {
+  if (const fs::path& loaded = installation.loaded_libtorch; !loaded.empty()) {
+    return {loaded, loaded.string() + ", which this program has loaded"};
+  }
   const fs::path& link = installation.site_libtorch;
   const fs::path& packaged = installation.packaged_libtorch;
   const char* variable = std::getenv("DSHOST_TORCH_DIR");

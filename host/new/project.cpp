@@ -38,8 +38,9 @@ void make_folder(const std::string& name) {
 }
 
 Names fill_folder(const std::string& kind, const std::string& name) {
+  const std::string placeholder = "my_" + boost::replace_all_copy(kind, "-", "_");
   const auto renamed = [&](std::string_view text) {
-    return boost::replace_all_copy(std::string(text), "my_" + kind, name);
+    return boost::replace_all_copy(std::string(text), placeholder, name);
   };
   Names written;
   for (const auto& [path, text] : template_files()) {

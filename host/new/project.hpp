@@ -7,7 +7,9 @@
 
 namespace dshost::host {
 
-inline Names template_kinds() { return {"callback", "model", "strategy"}; }
+inline Names template_kinds() {
+  return {"callback", "cpp-callback", "model", "classifier", "strategy"};
+}
 
 // Makes the folder NAME in the working directory, and returns what to tell the user.
 std::string write_project(const Names& operands, const Registry& registry);

@@ -42,11 +42,6 @@ fs::path find_weights(const Layers& layers, const Registry& registry) {
   return initial.empty() || is_the_runs_own ? run : fs::path(initial);
 }
 
-Assignment as_assignment(const std::string& key, const json& value) {
-  return {key, value.is_string() ? value.get<std::string>() : value.dump(),
-          value.is_null() ? Form::kNull : Form::kText};
-}
-
 std::string shown(const Value& value) { return is_set(value) ? to_text(value) : "unset"; }
 
 // An option of the model that alters the result, with the value that the weights were trained with.
@@ -69,7 +64,7 @@ std::vector<Recorded> find_recorded(const Selection& selection, const json& trai
     if (!option.alters_result || !trained.contains(key)) continue;
     const auto given = selection.layers().find("model", option.name);
     found.push_back({.option = option,
-                     .saved = as_assignment(key, trained[key]),
+                     .saved = assignment_of(key, trained[key]),
                      .is_path = option.type == OptionType::kPath,
                      .is_given = given && given->level > Layers::kModelDefaults});
   }

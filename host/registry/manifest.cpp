@@ -5,6 +5,7 @@
 #include <dshost/sdk/run_layout.hpp>
 #include <nlohmann/json.hpp>
 
+#include "core/job/kept_plugins.hpp"
 #include "core/store/layout.hpp"
 #include "host/base/error.hpp"
 #include "host/base/host_files.hpp"
@@ -256,10 +257,11 @@ void read_metric_keys(Fields& fields, Manifest& manifest) {
 // Hidden names are all dshost's. An evaluation writes to a folder that is named for its command.
 bool is_dshosts_own(const std::string& name) {
   return name.starts_with('.') ||
-         contains({kConfigFile, kSummaryFile, kModelFile, kPredictedTensorsFile,
-                   kPredictedTextsFile, kCheckpointsFolder, kLogsFolder, kSetAsideFolder,
-                   kCheckpointManifestFile, kSiteRecordFile, "validate", "test", "predict"},
-                  name);
+         contains(
+             {kConfigFile, kSummaryFile, kModelFile, kPredictedTensorsFile, kPredictedTextsFile,
+              kCheckpointsFolder, kLogsFolder, kSetAsideFolder, kCheckpointManifestFile,
+              kSiteRecordFile, kKeptPluginsFolder, "validate", "test", "predict"},
+             name);
 }
 
 DeclaredFile read_file_entry(const json& object, const Manifest& manifest, bool strict) {

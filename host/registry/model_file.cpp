@@ -73,7 +73,7 @@ PluginFile read_package(const std::filesystem::path& path, const PluginRef& runn
     const ModelFile::Target target{description.at("device"), description.at("precisions")};
     return {.path = path,
             .manifest = merged_manifest(package, description, runner->manifest),
-            .model_file = ModelFile{runner->path, runner->manifest.name + " " + id, target}};
+            .model_file = ModelFile{runner->path, runner->manifest.name + " " + id, id, target}};
   } catch (const json::exception& error) {
     package.refuse_damaged(describe_json_error(error));
   }
@@ -86,14 +86,14 @@ PluginFile read_other_format(const std::filesystem::path& path, const PluginFile
   const std::string name = path.filename();
   const size_t end = name.rfind(manifest.opens) + manifest.opens.size();
   const MappedFile file(path.parent_path() / name.substr(0, end));
+  const std::string hash = hash_text(file.text());
   const std::string identity =
-      manifest.routine ? manifest.name
-                       : manifest.name + " " + hash_text(file.text()) + name.substr(end);
+      manifest.routine ? manifest.name : manifest.name + " " + hash + name.substr(end);
   if (const std::string stem = lower(name.substr(0, name.find('.')));
       manifest.routine && is_plugin_name(stem)) {
     manifest.name = stem;
   }
-  return {.path = path, .manifest = manifest, .model_file = ModelFile{runner.path, identity}};
+  return {.path = path, .manifest = manifest, .model_file = ModelFile{runner.path, identity, hash}};
 }
 
 }  // namespace

@@ -20,6 +20,7 @@ struct ModelFile {
 
   std::filesystem::path runner;
   std::string identity;                // the runner's name, and a hash of the contents
+  std::string hash;                    // of the contents, also where the identity leaves that out
   std::optional<Target> compiled_for;  // known only of a package
 };
 
@@ -46,6 +47,8 @@ struct Installation {
   std::filesystem::path site_libtorch;  // a link, which the site makes
   std::filesystem::path packaged_libtorch;
   std::filesystem::path chosen_libtorch;  // that of a model's environment, which goes before those
+  std::filesystem::path
+      loaded_libtorch;  // the folder of the libraries that the program has already
 
   static Installation at(const std::filesystem::path& prefix);
   // Where the program is not dshost, or a model brings its LibTorch, the launch amends this.

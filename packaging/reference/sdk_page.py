@@ -70,6 +70,8 @@ micro-batch. The [glossary](glossary.md) explains *unit* and *filler*.""",
     Listing("sdk/group.hpp"),
     "### Media",
     Listing("sdk/media.hpp", ("Array", "Media", "MediaSink")),
+    "## Calling a packed model",
+    Listing("infer.hpp", ("Input", "Prediction", "Predictor")),
     "## Other headers",
     "These are in [`dshost/sdk`](../../plugin_api/include/dshost/sdk) too.",
 ]
@@ -77,7 +79,14 @@ micro-batch. The [glossary](glossary.md) explains *unit* and *filler*.""",
 # What joins the classes to the C ABI, and what only the SDK itself calls.
 PLUMBING = {"as", "find_interface", "forward", "guard", "kPluginTable", "lent", "modules", "table"}
 PLUMBING |= {"Array::Array", "Number::Number", "Number::read", "Work::Work", "operator="}
-PLUMBING |= {"State::host", "State::scope", "dsh_run::log_metric", "dsh_run::request"}
+PLUMBING |= {
+    "Input::array",
+    "Prediction::Prediction",
+    "State::host",
+    "State::scope",
+    "dsh_run::log_metric",
+    "dsh_run::request",
+}
 PLUMBING_HEAD = re.compile(r"^uint32_t size$|[&*] table\)$|= (?:delete|default)$")
 ABOUT_SIZE = "The caller sets `size` and zeroes the rest."
 

@@ -14,6 +14,7 @@ from footprint import bench_memory, bench_runtime, bench_start
 from invariant import bench_invariant
 from listing import bench_listing
 from llama import bench_llama
+from packed import bench_packed
 from python_models import bench_python, bench_python_memory
 from sharded import bench_sharded
 from steps import GROUPS, bench_steps
@@ -37,6 +38,7 @@ BENCHMARKS: dict[str, Callable[[Path, int], None]] = {
     "checkpoint": bench_checkpoint,
     "sharded": bench_sharded,
     "invariant": bench_invariant,
+    "packed": bench_packed,
     "sampler": bench_sampler,
     "runs": bench_listing,
 }

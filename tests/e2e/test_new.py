@@ -40,8 +40,15 @@ def test_the_model_learns_on_two_ranks_of_the_strategy(tmp_path):
     assert run.series("val/accuracy")[-1] > 0.9
 
 
+def test_the_cpp_callback_counts_across_a_stop(tmp_path):
+    line = ["toy", "--plugin", "my_cpp_callback", "--my_cpp_callback.goal", 100, "--max-epochs", 9]
+    fit(tmp_path, *line, "--stop-at-step", 15, status=75)
+    run = fit(tmp_path, *line)
+    assert (run.summary["step"], run.summary["stopped_early"]) == (20, True)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["model", "strategy"])
+@pytest.mark.parametrize("kind", ["cpp-callback", "model", "classifier", "strategy"])
 def test_the_commands_of_a_readme_work(tmp_path, kind):
     dshost("new", kind, "first-try", cwd=tmp_path)
     printed = follow(tmp_path / "first-try/README.md", tmp_path / "first-try")
@@ -65,9 +72,9 @@ def test_the_guide_to_models_works(tmp_path):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ([], "usage: dshost new callback|model|strategy NAME"),
+        ([], "usage: dshost new callback|cpp-callback|model|classifier|strategy NAME"),
         (["modle", "mine"], "did you mean model"),
-        (["optimizer", "mine"], "use callback, model or strategy"),
+        (["optimizer", "mine"], "use callback, cpp-callback, model, classifier or strategy"),
         (["model", "mine", "--width", "3"], "no option '--width'"),
         (["model", "Mine"], "lower-case"),
         (["model", "../mine"], "lower-case"),

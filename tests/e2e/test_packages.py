@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import zipfile
 
+import numpy as np
 import pytest
 
 import rhel9
@@ -61,7 +62,7 @@ def left_of_dshost(root):
 def missing_libraries(root, prefix):
     """Of every binary, also those that no test here runs, where the host would look for them."""
     lib = f"'{prefix}'/lib"
-    binaries = f"'{prefix}'/bin/dshost{{,-mlflow}} {lib}/libdshost-*.so {lib}/dshost/*.so"
+    binaries = f"'{prefix}'/bin/dshost{{,-mlflow}} {lib}/libdshost-*.so* {lib}/dshost/*.so"
     search = f"LD_LIBRARY_PATH={lib}/dshost/carried:{lib}/dshost/libtorch/lib"
     missing = re.findall(r"(\S+) => not found", root.as_user(f"{search} ldd {binaries}"))
     return set(missing) - {"libtorch_cuda.so", "libc10_cuda.so"}
@@ -107,6 +108,27 @@ class TestDeb:
         name = f"my_{kind}"
         root.as_user(f"dshost new {kind} {name}; cd {name}; cmake -B build; cmake --build build")
         root.as_user(f"dshost check {name}/build/{name}.so")
+
+    def test_a_classifier_goes_all_the_way_to_a_calling_program(self, root):
+        root.apt("install --no-install-recommends /mnt/dshost-dev_*.deb g++ cmake make pkg-config")
+        root.as_user(
+            """dshost new classifier topics; cd topics; cmake -B build; cmake --build build
+            g++ -std=c++20 call.cpp $(pkg-config --cflags --libs dshost-infer) -o ../by-pkg-config
+            dshost build/topics.so --model.data train.tsv --model.val-data val.tsv \\
+                --devices 2 --run-dir run
+            cut -f2 val.tsv > ../texts
+            dshost predict --config run/config.json --resume best --devices 1 --batch-size 9 \\
+                --model.input ../texts --output ../expected.jsonl
+            dshost pack run -o packed; cd; mv topics/packed moved; mv topics/build/call-topics .
+            rm -r topics"""
+        )
+        lines = (root.path / "home/user/expected.jsonl").read_text().splitlines()
+        expected = [(row["label"], np.float32(row["confidence"])) for row in map(json.loads, lines)]
+        assert [label for label, _ in expected] == ["weather", "cooking", "sport"] * 3
+        for program in ("call-topics", "by-pkg-config"):
+            printed = root.as_user(f"xargs -d '\\n' ./{program} moved < texts")
+            rows = map(str.split, printed.splitlines())
+            assert [(label, np.float32(number)) for label, number in rows] == expected
 
     def test_the_sites_defaults_apply_and_outlast_reinstalling_and_removal(self, root):
         root.as_root("echo 'log-every: 7' >> /etc/dshost/defaults.yaml")

@@ -1,6 +1,7 @@
 #include "csv.hpp"
 
 #include <algorithm>
+#include <dshost/sdk/csv.hpp>
 
 #include "row.hpp"
 
@@ -13,27 +14,6 @@ constexpr int kPromptRewrites = 32;
 
 // Columns seldom appear later than this, so a long history is mostly parsed only once.
 constexpr int kRowsToLookAhead = 20'000;
-
-// Whether a spreadsheet would take the name for a formula, a number or a date. A name that begins
-// with an apostrophe gets another, so that a reader can always strip one.
-bool needs_apostrophe(std::string_view name) {
-  if (name.empty()) return false;
-  if (static_cast<unsigned char>(name[0]) <= ' ' || name.find_first_of("=+-@'") == 0) return true;
-  return name.find_first_of("0123456789") != std::string_view::npos &&
-         name.find_first_not_of("0123456789 .,:/%$()eE+-") == std::string_view::npos;
-}
-
-// Semicolons count too, since they separate cells where the comma is the decimal mark.
-bool needs_quotes(std::string_view name) {
-  return name.find_first_of(",;\"\\") != std::string_view::npos ||
-         std::ranges::any_of(name, [](unsigned char c) { return c < ' '; });
-}
-
-std::string heading(std::string_view name) {
-  std::string text = needs_apostrophe(name) ? "'" : "";
-  for (const char c : name) text.append(c == '"' ? 2 : 1, c);
-  return needs_quotes(name) ? '"' + text + '"' : text;
-}
 
 }  // namespace
 
@@ -83,7 +63,7 @@ void Csv::fill_cells(std::string_view row) {
 
 std::string Csv::header() const {
   std::string line;
-  for (const Column& column : columns_) line.append(heading(column.name)).push_back(',');
+  for (const Column& column : columns_) line.append(csv_cell(column.name)).push_back(',');
   line.pop_back();
   // Excel reads UTF-8 only after a byte-order mark, which some other readers trip over.
   const bool is_ascii = std::ranges::all_of(line, [](unsigned char c) { return c < 0x80; });

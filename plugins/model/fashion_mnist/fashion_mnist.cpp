@@ -72,12 +72,15 @@ class FashionMnist : public dshost::Model {
 
   void step(const dshost::Step& step) override {
     const at::Tensor logits = classify(step["image"], step.training());
-    const at::Tensor labels = step["label"];
-    step.loss(at::cross_entropy_loss(logits, labels, {}, at::Reduction::Sum), step.size());
+    // A program that calls the packed model has no labels.
+    const bool has_labels = step.split() != Split::kPredict;
+    if (has_labels) {
+      step.loss(at::cross_entropy_loss(logits, step["label"], {}, at::Reduction::Sum), step.size());
+    }
     if (step.training()) return;
 
     const at::Tensor predicted = logits.argmax(1);
-    step.metric("accuracy", predicted.eq(labels).sum(), step.size());
+    if (has_labels) step.metric("accuracy", predicted.eq(step["label"]).sum(), step.size());
     step.output("label", predicted);
     step.output("logits", logits);
   }

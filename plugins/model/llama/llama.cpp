@@ -285,7 +285,7 @@ DSHOST_PLUGIN(Llama, {
   "name": "llama", "kind": "model",
   "help": "Llama 2 and 3, Mistral, Qwen2, Qwen3 or SmolLM2, from a Hugging Face folder",
   "options": [
-    {"name": "from", "type": "path", "required": true,
+    {"name": "from", "type": "path", "required": true, "packed": true,
      "help": "The Hugging Face model folder, with config.json and the weights"},
     {"name": "data", "type": "path", "required": true,
      "help": "The folder of tokens that dshost-tokenize wrote"},

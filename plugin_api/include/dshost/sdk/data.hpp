@@ -66,6 +66,7 @@ class Data : public Plugin {
  public:
   using Plugin::Plugin;
 
+  // Downloads or unpacks. It runs on one rank of each node while the others wait.
   virtual void prepare() {}
   // The split's number of samples: 0 if there is no such split, DSH_STREAM if it is unknown.
   virtual int64_t open(Split split) = 0;
@@ -85,6 +86,7 @@ class Data : public Plugin {
   // What to call a sample in an error message, such as "train.csv, line 12".
   virtual std::string sample_name(Split /*split*/, int64_t /*key*/) { return {}; }
 
+  // Fills the batch for the keys of the request.
   virtual void load(const BatchRequest& request) = 0;
   // Fills `keys` from `cursor` on, moves the cursor, and returns how many there were.
   virtual size_t scan(Split /*split*/, int64_t& /*cursor*/, std::span<int64_t> /*keys*/) {

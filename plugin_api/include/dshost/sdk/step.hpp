@@ -43,8 +43,11 @@ class Step {
 
   [[nodiscard]] Split split() const { return static_cast<Split>(table_->split); }
   [[nodiscard]] bool training() const { return split() == Split::kTrain; }
+  // Which loss to compute, for a model with several optimizers. It is 0 outside training.
   [[nodiscard]] int32_t pass() const { return table_->pass; }
+  // Whether the batch only keeps this rank in step with the others. Its results are discarded.
   [[nodiscard]] bool filler() const { return table_->filler != 0; }
+  // The number of samples, and their keys.
   [[nodiscard]] int64_t size() const { return static_cast<int64_t>(table_->sample_count); }
   [[nodiscard]] std::span<const int64_t> keys() const {
     return {table_->keys, table_->sample_count};
@@ -56,6 +59,7 @@ class Step {
     return is_named ? table_->source : "";
   }
 
+  // The batch's tensor of that name, on the device.
   [[nodiscard]] at::Tensor operator[](std::string_view name) const {
     for (uint64_t i = 0; i < table_->tensor_count; ++i) {
       if (name == table_->tensor_names[i]) return borrow(table_->tensors[i]);
@@ -92,10 +96,12 @@ class Step {
   // A further term of the loss sum, whose backward pass runs now.
   void backward(const at::Tensor& sum) const { host_.check(table_->backward(table_, lend(sum))); }
 
+  // Adds to train/NAME, val/NAME and so on, which is the sum of sums over the sum of weights.
   void metric(const char* name, const Number& sum, const Number& weight) const {
     host_.check(table_->add_metric(table_, name, sum.lent(), weight.lent()));
   }
 
+  // A result for `predict`, --output and calling programs: a row or a text for each sample.
   void output(const char* name, const at::Tensor& rows) const {
     host_.check(table_->output_tensor(table_, name, lend(rows)));
   }

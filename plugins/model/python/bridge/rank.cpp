@@ -187,7 +187,10 @@ void Rank::bind_steps(py::class_<Rank>& type) {
 }
 
 void Rank::bind_state(py::class_<Rank>& type) {
-  const auto scope = [](bool per_rank) { return per_rank ? DSH_STATE_PER_RANK : DSH_STATE_SHARED; };
+  // The optimizers and counters are among it, so it must not travel with the weights.
+  const auto scope = [](bool per_rank) {
+    return per_rank ? DSH_STATE_PER_RANK : DSH_STATE_TRAINING;
+  };
   type.def("put_tensor",
            [scope](const Rank& self, bool per_rank, const std::string& key,
                    const at::Tensor& value) {

@@ -1,0 +1,12 @@
+// A folder that `dshost pack` has written, in the place of MODEL.
+#pragma once
+
+#include "host/config/layers.hpp"
+
+namespace dshost::host {
+
+// If the layers name such a folder, this checks its files and names its plugin instead. Its
+// settings and weights become a layer below the config files.
+void open_packed_model(Layers& layers, const Registry& registry);
+
+}  // namespace dshost::host

@@ -1,0 +1,24 @@
+// A plugin, loaded and described for the core.
+#pragma once
+
+#include "core/job/job.hpp"
+#include "host/load/library.hpp"
+#include "host/plan/choice.hpp"
+#include "host/registry/plugin_hash.hpp"
+
+namespace dshost::host {
+
+// The caller gives it its host table.
+inline JobPlugin load_job_plugin(const Choice& choice) {
+  const PluginFile& file = *choice.file;
+  return {.name = file.manifest.name,
+          .kind = name_of(file.manifest.kind),
+          .scope = choice.scope,
+          .manifest = nlohmann::json::parse(file.manifest.note.json),
+          .table = &load_plugin(file),
+          .version = version_of(file),
+          .hash = hash_of_build(file),
+          .own_file = file.model_file || is_shipped(file) ? "" : file.path};
+}
+
+}  // namespace dshost::host

@@ -1,0 +1,1 @@
+dshost_add_plugin(stateful LIBTORCH SOURCES stateful.cpp)
