@@ -197,6 +197,7 @@ SampleSource DataSource::sample_source(int32_t split) {
 }
 
 std::unique_ptr<Sampler> DataSource::make_sampler(int32_t split, const NamedKeys* only) {
+  const ActivityScope activity = uses_.events.during(Activity::kOpeningData);
   SampleSource source = sample_source(split);
   if (only != nullptr) source.only = only->keys;
   const SamplerSettings settings = sampler_settings(split, !source.lengths.empty());

@@ -6,6 +6,7 @@
 #include <limits>
 #include <numeric>
 #include <string>
+#include <utility>
 
 namespace dshost {
 namespace {
@@ -38,7 +39,7 @@ class LengthSampler final : public Sampler {
                 std::unique_ptr<EpochOrder> order)
       : settings_(settings), lengths_(source.lengths), order_(std::move(order)) {
     if (const int64_t most = std::max(source.samples, order_->size());
-        most > std::numeric_limits<uint32_t>::max()) {
+        !std::in_range<uint32_t>(most)) {
       throw UsageError("--data.frames sorts at most 4,294,967,295 samples, and the data has " +
                        std::to_string(most) + ": use fixed batches");
     }

@@ -121,8 +121,8 @@ class FixedSampler final : public Sampler {
 
 class StreamSampler final : public Sampler {
  public:
-  StreamSampler(const SamplerSettings& settings, SampleSource source)
-      : settings_(settings), source_(std::move(source)) {}
+  StreamSampler(SamplerSettings settings, SampleSource source)
+      : settings_(std::move(settings)), source_(std::move(source)) {}
 
   StepPlan plan(int64_t /*epoch*/, int64_t cursor) override {
     std::optional<Window> ahead = std::exchange(ahead_, std::nullopt);

@@ -34,6 +34,7 @@ std::vector<std::string> find_sources(const fs::path& directory, const std::stri
 std::optional<Tables> Tables::open(const fs::path& directory, const std::string& split) {
   const std::vector<std::string> names = find_sources(directory, split);
   std::vector<Table> tables;
+  tables.reserve(names.size());
   for (const std::string& name : names) {
     tables.push_back(Table::open(directory / split, name).value());
   }
