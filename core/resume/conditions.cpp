@@ -32,6 +32,7 @@ constexpr const char* kValidationSets = "validation data (its sources)";
 
 json with_absent_as_unset(json result) {
   for (const char* name : kDrawConditions) result.emplace(name, nullptr);
+  for (const char* name : {"invariant", "skip-spikes"}) result.emplace(name, false);
   if (result.contains("validation samples")) result.emplace(kValidationSets, nullptr);
   return result;
 }

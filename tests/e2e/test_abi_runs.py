@@ -74,7 +74,11 @@ def test_it_resumes_by_its_own_config_and_ends_as_it_did(tmp_path, name, changes
     assert_same_weights(weights(run), weights(then), TOLERANCE)
 
 
-def test_an_option_that_1_0_lacked_cannot_change_its_order_unnoticed(tmp_path):
+@pytest.mark.parametrize(
+    ("option", "change"),
+    [("--data.epoch-samples=50", "unset -> 50"), ("--skip-spikes=true", "false -> true")],
+)
+def test_an_option_that_1_0_lacked_cannot_change_its_run_unnoticed(tmp_path, option, change):
     directory = copy_of("sharded", tmp_path)
-    changed = ["--config", directory / "config.json", "--data.epoch-samples", 50]
-    assert "data.epoch-samples: unset -> 50" in fit(directory, *changed, status=2).stderr
+    changed = ["--config", directory / "config.json", option]
+    assert change in fit(directory, *changed, status=2).stderr

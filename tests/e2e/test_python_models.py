@@ -111,6 +111,14 @@ def test_what_is_missing_is_named(arguments, message, tmp_path):
     assert message in dshost(*arguments, status=2, cwd=tmp_path).stderr
 
 
+def test_a_model_without_data_is_told_how_to_give_some(tmp_path):
+    source = "import lightning\nclass Net(lightning.LightningModule): pass\n"
+    (tmp_path / "net.py").write_text(source)
+    refusal = dshost(*PYTHON, "net.py:Net", status=2, cwd=tmp_path).stderr
+    assert "Give it a method train_dataloader()" in refusal
+    assert "Traceback" not in refusal
+
+
 def test_neither_the_host_nor_the_core_links_python():
     from harness import BUILD
 

@@ -58,6 +58,7 @@ class FileOrigin:
         setattr(trainer, _STAGES[place.command], True)
         loaders = {f"{split}_dataloaders": each for split, each in made.get("loaders", {}).items()}
         trainer._data_connector.attach_data(module, datamodule=made.get("datamodule"), **loaders)
+        _require_loader(trainer, place.command)
         trainer.predict_loop.return_predictions = True
         trainer.strategy.connect(module)
         trainer.strategy.setup_environment()
@@ -145,6 +146,16 @@ def _parts_of(made: Any) -> dict[str, Any]:
             f"'{min(unknown)}' is not a split; name the loaders train, val, test or predict"
         )
     return {key: value for key, value in parts.items() if value is not None}
+
+
+def _require_loader(trainer: Any, command: str) -> None:
+    source = getattr(trainer, f"{command}_loop")._data_source
+    if not source.is_defined():
+        split = source.name.removesuffix("_dataloader")
+        raise UsageError(
+            f"the model has no data for `{command}`. Give it a method {source.name}(), or name a "
+            f"function that returns {{'model': model, 'loaders': {{'{split}': loader}}}}"
+        )
 
 
 def _make_trainer(
