@@ -161,6 +161,8 @@ DSH_MANIFEST({
      "help": "Take the initial weights from this checkpoint, or safetensors file or folder"},
     {"name": "init-partial", "type": "bool", "default": false,
      "help": "Let --init-from skip weights that are missing, extra or of another shape"},
+    {"name": "init-fresh-state", "type": "bool", "default": false,
+     "help": "Let --init-from leave out the model's own saved state, such as its vocabulary"},
     {"name": "max-restarts", "type": "int", "default": 0, "min": 0, "alters-result": false,
      "per-node": true,
      "help": "After a failure, restart from the newest checkpoint, up to this many times"}

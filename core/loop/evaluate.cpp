@@ -86,7 +86,7 @@ int evaluate(Session& run) {
     throw UsageError(
         "--limit-val-batches 0 leaves nothing to validate; pass --limit-val-batches none");
   }
-  if (config.output) check_output_file(*config.output, run.job.settings);
+  if (config.output) check_output_file(*config.output, run.job);
   open(run, source);
   if (run.ranks.leads()) run.records.claim_for_evaluation();
   if (config.model.is_routine) return evaluate_routine(run, source);

@@ -186,14 +186,13 @@ Writer writer_for(const fs::path& path) {
 void set_aside(const fs::path& file, const fs::path& directory, const Host& host) {
   const fs::path folder = unused_path(directory / kSetAsideFolder, "output");
   fs::create_directory(folder);
-  fs::copy_file(file, folder / file.filename());
-  store::sync_path(folder / file.filename());
+  store::copy_contents(file, folder / file.filename());
   host.info("the earlier " + file.string() + " is kept in " + folder.string());
 }
 
 }  // namespace
 
-void check_output_file(const fs::path& path, const json& settings) {
+void check_output_file(const fs::path& path, const Job& job) {
   writer_for(path);
   const std::string cannot = "cannot write --output " + path.string() + ": ";
   if (::access(path.parent_path().c_str(), W_OK) != 0) {
@@ -202,7 +201,13 @@ void check_output_file(const fs::path& path, const json& settings) {
   if (fs::is_directory(path)) throw UsageError(cannot + "it is a folder");
   if (!fs::exists(path)) return;
   if (path.filename() == kModelFile) throw UsageError(cannot + "it holds a model's weights");
-  for (const auto& [name, value] : settings.items()) {
+  const fs::path folder = fs::canonical(path).parent_path();
+  const bool is_declared =
+      std::ranges::count(job.declared_files, path.filename().string(), &DeclaredFile::path) > 0;
+  if ((is_declared && holds_a_run(folder)) || fs::exists(folder / kCheckpointManifestFile)) {
+    throw UsageError(cannot + "it is one of a run's own files");
+  }
+  for (const auto& [name, value] : job.settings.items()) {
     std::error_code absent;
     if (name != "output" && value.is_string() &&
         fs::equivalent(value.get<std::string>(), path, absent)) {

@@ -49,6 +49,8 @@ void SavedWeights::open(store::TensorSet tensors, std::filesystem::path path) {
 void SavedWeights::open_initial(const StartConfig& config) {
   if (!config.init_from) return open({}, {});
   open(store::open_weights(*config.init_from), *config.init_from);
+  wants_state_ = !config.init_fresh_state;
+  if (!wants_state_) state_.clear();
 }
 
 void SavedWeights::open_state_of(const SavedWeights& other) {
@@ -58,14 +60,15 @@ void SavedWeights::open_state_of(const SavedWeights& other) {
 
 void SavedWeights::load_into(const ModelWeights& weights, bool partial) const {
   if (path_.empty()) return;
-  if (state_.empty() && !keys_asked_in_vain_.empty()) {
-    const std::string fault = path_.string() + " holds weights without the model's own state ('" +
-                              c10::Join("', '", keys_asked_in_vain_) + "')";
-    if (!partial) {
-      throw UsageError(fault + ". Weights seldom suit state that is made anew; to use them all " +
-                       "the same, pass --init-from with --init-partial");
-    }
-    ranks_->warn_once(fault + ", which is therefore made anew");
+  if (wants_state_ && state_.empty() && !keys_asked_in_vain_.empty()) {
+    throw UsageError(path_.string() + " holds weights without the model's own state ('" +
+                     c10::Join("', '", keys_asked_in_vain_) +
+                     "'). Weights seldom suit state that is made anew; to use them all the same, "
+                     "pass --init-from with --init-fresh-state");
+  }
+  if (partial && !state_.empty()) {
+    ranks_->warn_once("the model's own state comes from " + path_.string() +
+                      " too; --init-fresh-state leaves it out");
   }
   load_weights(*ranks_, weights, tensors_, path_, partial);
   host().info("weights from " + path_.string());

@@ -28,8 +28,8 @@ class SavedWeights {
   // The model is built, so the service ends.
   void withdraw() { services_->erase(DSH_SAVED_STATE); }
 
-  // Collective. Fills the model's weights. State that the model has asked for counts as a weight:
-  // it is an error if none came along, unless `partial`.
+  // Collective. Fills the model's weights. It is an error if the model has asked for state and
+  // none came along.
   void load_into(const ModelWeights& weights, bool partial) const;
 
   // Sends LOAD to the model, if there is state.
@@ -56,6 +56,7 @@ class SavedWeights {
   store::TensorSet tensors_;
   std::filesystem::path path_;
   std::map<std::string, at::Tensor> state_;
+  bool wants_state_ = true;
   std::vector<at::Tensor> lent_;
   std::set<std::string> keys_asked_in_vain_;
 };

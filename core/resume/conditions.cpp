@@ -123,7 +123,7 @@ json describe_conditions(const Job& job, const Plugins& plugins, const std::stri
     outlines[name] = description.outline();
   }
   result[kAlteringPlugins] = plugins_that_alter_the_result(job, plugins);
-  result.erase("init-partial");
+  for (const char* name : {"init-partial", "init-fresh-state"}) result.erase(name);
   if (result.value("skip-spikes", json()) == true) {
     result["spike-factor"] = job.settings.at("spike-factor");
   }

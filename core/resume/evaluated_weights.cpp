@@ -39,11 +39,13 @@ EvaluatedWeights look(const RunRecords& records, const StartConfig& config, bool
   // The run's own --init-from comes along with its config.json, and is not what is asked for.
   const bool wants_initial =
       config.init_from && (!in_a_run || records.recorded_setting("init-from") != *config.init_from);
-  if (wants_initial && !config.init_partial && store::is_pack(*config.init_from)) {
+  if (config.resume.is_never() || wants_initial) {
+    const bool is_whole_pack = config.init_from && !config.init_partial &&
+                               !config.init_fresh_state && store::is_pack(*config.init_from);
+    if (!is_whole_pack) return {};
     return weights_of(fs::path(*config.init_from) / kModelFile,
                       store::read_pack(*config.init_from));
   }
-  if (config.resume.is_never() || wants_initial) return {};
 
   // A checkpoint is preferred to the final weights' file, since it has each rank's state too.
   const auto checkpoint = records.newest_checkpoint();

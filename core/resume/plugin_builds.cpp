@@ -84,10 +84,8 @@ void keep_own_plugins(const Job& job) {
       continue;
     }
     store::make_directories(copy.parent_path());
-    store::replace_through(copy, [&](const fs::path& temporary) {
-      fs::copy_file(plugin.own_file, temporary, fs::copy_options::overwrite_existing);
-      store::sync_path(temporary);
-    });
+    store::replace_through(
+        copy, [&](const fs::path& temporary) { store::copy_contents(plugin.own_file, temporary); });
   }
   if (!fs::exists(index_file.parent_path())) return;
   const json object{{"plugins", index}};

@@ -41,6 +41,7 @@ class PluginState {
       : ranks_(&ranks),
         events_(&events),
         weights_(&weights),
+        is_from_1_0_(store::is_from_1_0(source)),
         slices_(std::in_place, ranks, weights, source, kSharedSection) {
     for (const char* section : {kSharedSection, kIncidentalSection}) {
       sources_[section] = source.section(section);
@@ -73,8 +74,6 @@ class PluginState {
       }
     }
   }
-
-  void discard_slices() { keeps_slices_ = false; }
 
  private:
   using SlicesPut = std::map<std::string, std::set<uint64_t>>;  // the weights, by full key
@@ -120,12 +119,13 @@ class PluginState {
     put(scope, key, [&] { return snapshot_of(borrow(tensor)); });
   }
 
+  // A model's slices serve training alone, and must not pass for what goes with its weights.
   [[nodiscard]] std::string slice_key(const char* key, const Weight& weight) const {
-    return full_key(DSH_STATE_SHARED, key) + "/" + weight.name();
+    const bool is_models = events_->listener().kind == "model" && !is_from_1_0_;
+    return full_key(is_models ? DSH_STATE_TRAINING : DSH_STATE_SHARED, key) + "/" + weight.name();
   }
 
   void put_slice(const char* key, uint64_t index, dsh_tensor* tensor) {
-    if (!keeps_slices_) return;
     const SliceWriter writer(*ranks_, *weights_, target(), kSharedSection);
     const Weight& weight = weights_->at(index);
     if (tensor == nullptr && weight.slice == nullptr) return;
@@ -172,7 +172,7 @@ class PluginState {
   Events* events_;
   const ModelWeights* weights_;
   store::Snapshot* target_ = nullptr;
-  bool keeps_slices_ = true;
+  bool is_from_1_0_ = false;
   SlicesPut slices_put_;
   std::map<std::string, store::TensorSet> sources_;  // by section
   std::optional<SliceReader> slices_;
@@ -203,7 +203,6 @@ std::vector<store::Piece> collect_model_state(const Ranks& ranks, Events& events
                                    .reasons = DSH_REQUEST_SAVE_FINAL | DSH_REQUEST_WEIGHTS_ONLY};
   store::Snapshot snapshot;
   PluginState state(ranks, events, weights, snapshot);
-  state.discard_slices();
   state.emit(DSH_EVENT_SAVE, describe_checkpoint(info, file), &weights.model().instance());
   std::vector<store::Piece> pieces;
   for (store::Piece& piece : snapshot.sections[kSharedSection]) {

@@ -168,7 +168,8 @@ Config read_config(const Job& job) {
           .start = {.resume = ResumeFrom(read.get<std::string>("resume")),
                     .allows_changes = read.get<bool>("allow-changes"),
                     .init_from = read.find<std::string>("init-from"),
-                    .init_partial = read.get<bool>("init-partial")}};
+                    .init_partial = read.get<bool>("init-partial"),
+                    .init_fresh_state = read.get<bool>("init-fresh-state")}};
 }
 
 }  // namespace dshost

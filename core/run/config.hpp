@@ -98,6 +98,7 @@ struct StartConfig {
   bool allows_changes = false;
   std::optional<std::string> init_from;
   bool init_partial = false;
+  bool init_fresh_state = false;
 };
 
 struct Config {

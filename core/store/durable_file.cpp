@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstdio>
+#include <dshost/sdk/mapped_file.hpp>
 #include <stdexcept>
 #include <system_error>
 #include <utility>
@@ -79,6 +80,10 @@ FileReceipt write_file(const fs::path& path, std::string_view contents) {
   OutputFile file(path);
   file.write(contents);
   return file.finish();
+}
+
+void copy_contents(const fs::path& from, const fs::path& to) {
+  write_file(to, MappedFile(from).text());
 }
 
 std::string checksum_file(const fs::path& path) {

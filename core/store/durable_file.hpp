@@ -42,6 +42,9 @@ class OutputFile {
 // Writes and syncs `path` in place.
 FileReceipt write_file(const std::filesystem::path& path, std::string_view contents);
 
+// Writes and syncs a copy. It sets no permissions, since a mounted bucket would refuse that.
+void copy_contents(const std::filesystem::path& from, const std::filesystem::path& to);
+
 // Reads a whole file. Unlike a memory map, it reports a failing disk by an exception.
 std::string checksum_file(const std::filesystem::path& path);
 

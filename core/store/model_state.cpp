@@ -28,7 +28,8 @@ TensorSet with_model_state(const TensorSet& weights, const Checkpoint& checkpoin
   for (const auto& [name, info] : state.tensors()) {
     if (!name.starts_with(kModelScopePrefix)) continue;
     const std::string key = name.substr(kModelScopePrefix.size());
-    if (!is_slice_state(key, info, weights)) names[name] = std::string(kModelStatePrefix) + key;
+    if (is_from_1_0(checkpoint) && is_slice_state(key, info, weights)) continue;
+    names[name] = std::string(kModelStatePrefix) + key;
   }
   return weights.with(state, names);
 }

@@ -11,6 +11,11 @@ namespace dshost::store {
 inline constexpr std::string_view kModelScopePrefix = "model/";
 inline constexpr std::string_view kModelStatePrefix = "dshost.state/";
 
+// That version kept a model's slices among the state that now goes with its weights.
+inline bool is_from_1_0(const Checkpoint& checkpoint) {
+  return !checkpoint.info().loop.contains("course");
+}
+
 bool has_model_state(const TensorSet& weights);
 
 // `weights` with the model's state from the checkpoint.

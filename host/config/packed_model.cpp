@@ -32,18 +32,13 @@ PluginRef packed_plugin(const fs::path& file, const Registry& registry) {
 
 Layer layer_of(const json& pack, const fs::path& folder, const Manifest& model,
                const Layers& layers) {
-  Layer layer{.source = Source::kFile,
-              .origin = folder / store::kPackFile,
-              .folder = folder,
-              .assignments = {{"init-from", "."}}};
+  Layer layer{.source = Source::kFile, .origin = folder / store::kPackFile, .folder = folder};
   if (const json& data = pack.at("data_plugin"); !data.is_null()) {
     layer.plugins.push_back(data.at("file").is_null() ? data.at("name").get<std::string>()
                                                       : "./" + data.at("file").get<std::string>());
   }
-  for (const char* part : {"settings", "paths"}) {
-    for (const auto& [key, value] : pack.at(part).items()) {
-      layer.assignments.push_back(assignment_of(key, value));
-    }
+  for (const auto& [key, value] : pack.at("settings").items()) {
+    layer.assignments.push_back(assignment_of(key, value));
   }
   // The run's validation file must not go along with other data than the run's.
   const bool keeps_data = !names_other_data(pack, layers);
@@ -55,9 +50,34 @@ Layer layer_of(const json& pack, const fs::path& folder, const Manifest& model,
   return layer;
 }
 
+// They go above all config files, since a run's config.json says that there is no --init-from.
+void add_own_files(const json& pack, const fs::path& folder, size_t level, bool trains,
+                   Layers& layers) {
+  const auto given_beside = [&](const std::string& key) {
+    const auto given = layers.find("", key);
+    return given && given->level >= level && !given->assignment->is_none() ? given : std::nullopt;
+  };
+  if (const auto other = given_beside("init-from")) {
+    std::error_code absent;
+    if (!equivalent(fs::path(layers[other->level].path("init-from", other->assignment->text)),
+                    folder, absent)) {
+      throw UsageError("the packed model " + folder.string() +
+                       " brings its own weights; leave out " +
+                       layers[other->level].label("init-from"));
+    }
+  }
+  std::vector<Assignment> own{{"init-from", folder}};
+  for (const auto& [key, name] : pack.at("paths").items()) {
+    if (!given_beside(key)) own.push_back({key, folder / name.get<std::string>()});
+  }
+  // The run directory may hold a run that has trained these weights further.
+  if (!trains && !given_beside("resume")) own.push_back({"resume", "never"});
+  std::ranges::copy(own, std::back_inserter(layers[layers.top()].assignments));
+}
+
 }  // namespace
 
-void open_packed_model(Layers& layers, const Registry& registry) {
+void open_packed_model(Layers& layers, const Registry& registry, bool trains) {
   size_t level = layers.top();
   while (level > 0 && !layers[level].model) --level;
   std::optional<std::string>& given = layers[level].model;
@@ -73,7 +93,9 @@ void open_packed_model(Layers& layers, const Registry& registry) {
   const json pack = store::read_pack(folder);
   store::verify_pack(folder, pack);
   given = folder / pack.at("model").at("file").get<std::string>();
-  layers.add_file_below(layer_of(pack, folder, packed_plugin(*given, registry)->manifest, layers));
+  Layer settings = layer_of(pack, folder, packed_plugin(*given, registry)->manifest, layers);
+  add_own_files(pack, folder, level, trains, layers);
+  layers.add_file_below(std::move(settings));
 }
 
 }  // namespace dshost::host

@@ -5,8 +5,8 @@
 
 namespace dshost::host {
 
-// If the layers name such a folder, this checks its files and names its plugin instead. Its
-// settings and weights become a layer below the config files.
-void open_packed_model(Layers& layers, const Registry& registry);
+// If the layers name such a folder, this checks its files and names its plugin and weights instead.
+// Its settings become a layer below the config files.
+void open_packed_model(Layers& layers, const Registry& registry, bool trains);
 
 }  // namespace dshost::host

@@ -97,7 +97,7 @@ Request read_request(CommandLine line) {
   }
   check_operands(line, registry);
   for (size_t level = 0; level < layers.size(); ++level) relocate_plugins(layers[level], registry);
-  open_packed_model(layers, registry);
+  open_packed_model(layers, registry, line.is_fit());
   return {std::move(line), std::move(layers), std::move(plugin_dirs), std::move(registry)};
 }
 

@@ -9,6 +9,7 @@
 
 #include "core/store/pack.hpp"
 #include "host/base/error.hpp"
+#include "host/base/json_file.hpp"
 #include "host/config/packed_model.hpp"
 #include "host/infer/shared_accelerator.hpp"
 #include "host/load/job_plugin.hpp"
@@ -62,7 +63,7 @@ Plan plan_calls(const fs::path& folder, const Names& settings) {
   Request request{.line = {.command = "predict"},
                   .layers = Layers({std::move(defaults)}, std::move(flags)),
                   .registry = Registry::scan(installation.core, {installation.plugins})};
-  open_packed_model(request.layers, request.registry);
+  open_packed_model(request.layers, request.registry, /*trains=*/false);
   Plan plan = make_plan(request, Machine::probe());
   if (plan.plugins.front().manifest().name != kCpuAccelerator) {
     throw UsageError("this library runs models on the CPU only; `dshost predict` can use a GPU");
@@ -90,7 +91,9 @@ Choice under_a_fresh_name(Choice choice) {
 
 Predictor::Predictor(const fs::path& folder, const Names& settings)
     : plan_(plan_calls(folder, settings)),
-      description_(MappedFile(folder / store::kPackFile).text()) {
+      description_(MappedFile(folder / store::kPackFile).text()),
+      reads_its_folder_(plan_.plugins.at(1).file->model_file ||
+                        !json::parse(description_).at("paths").empty()) {
   {
     const std::scoped_lock lock(building);
     plugins_.push_back(shared_accelerator(plan_));
@@ -102,6 +105,12 @@ Predictor::Predictor(const fs::path& folder, const Names& settings)
     }
   }
   idle_.push_back(add_copy());
+}
+
+// A newer model in the folder's place must not lend its files to this one's weights.
+bool Predictor::can_add_copy() const {
+  return !reads_its_folder_ || read_object(fs::path(plan_.settings.text("init-from")) /
+                                           store::kPackFile) == json::parse(description_);
 }
 
 CalledModel* Predictor::add_copy() {
@@ -132,10 +141,11 @@ CalledModel* Predictor::add_copy() {
 
 std::unique_ptr<CalledModel, Predictor::Return> Predictor::borrow() {
   std::unique_lock lock(idle_mutex_);
-  if (idle_.empty()) {
+  if (idle_.empty() && can_add_copy()) {
     lock.unlock();
     return {add_copy(), {this}};
   }
+  has_idle_.wait(lock, [&] { return !idle_.empty(); });
   CalledModel* model = idle_.back();
   idle_.pop_back();
   return {model, {this}};
@@ -144,6 +154,7 @@ std::unique_ptr<CalledModel, Predictor::Return> Predictor::borrow() {
 void Predictor::Return::operator()(CalledModel* model) const {
   const std::scoped_lock lock(owner->idle_mutex_);
   owner->idle_.push_back(model);
+  owner->has_idle_.notify_one();
 }
 
 }  // namespace dshost::host

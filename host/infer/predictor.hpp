@@ -2,6 +2,7 @@
 // way has an instance of its own. They share their parameters.
 #pragma once
 
+#include <condition_variable>
 #include <deque>
 #include <filesystem>
 #include <memory>
@@ -22,7 +23,7 @@ class Predictor {
     void operator()(CalledModel* model) const;
   };
 
-  // An idle instance, or else a new one.
+  // An idle instance, or else a new one. It waits for one if no more can be built.
   std::unique_ptr<CalledModel, Return> borrow();
 
   [[nodiscard]] const std::string& description() const { return description_; }
@@ -40,14 +41,17 @@ class Predictor {
     std::unique_ptr<CalledModel> model;
   };
 
+  [[nodiscard]] bool can_add_copy() const;
   CalledModel* add_copy();
 
   Plan plan_;
   std::string description_;
+  bool reads_its_folder_;  // whenever an instance is built
   std::vector<JobPlugin> plugins_;
   OpenModel* open_ = nullptr;
   std::vector<std::unique_ptr<Copy>> copies_;
   std::mutex idle_mutex_;
+  std::condition_variable has_idle_;
   std::vector<CalledModel*> idle_;
 };
 

@@ -10,6 +10,7 @@
 #include "core/job/kept_plugins.hpp"
 #include "core/job/version.hpp"
 #include "core/store/durable_file.hpp"
+#include "core/store/layout.hpp"
 #include "core/store/pack.hpp"
 #include "host/base/error.hpp"
 #include "host/base/log.hpp"
@@ -94,12 +95,10 @@ PluginRef trained_build(const std::string& kind, const TrainedModel& trained,
     if (each.at("kind") == kind) build = each;
   }
   if (build.is_null()) return present();
-  if (const fs::path kept = kept_plugin(trained.run, build.at("name"), build.at("hash"));
-      fs::exists(kept)) {
-    return registry.get(kept);
-  }
-  PluginRef file = present();
-  if (file && hash_of_build(*file) != build.at("hash")) {
+  PluginRef file = registry.find(kept_plugin(trained.run, build.at("name"), build.at("hash")));
+  if (!file->problem.empty()) file = present();
+  if (!file) file = registry.get(build.at("name"));
+  if (hash_of_build(*file) != build.at("hash")) {
     report(DSH_LOG_WARNING, file->path.string() + " is not the build that trained these weights");
   }
   return file;
@@ -111,6 +110,15 @@ PluginRef find_data_plugin(const Layer& layer, const Registry& registry) {
     if (file && file->problem.empty() && file->manifest.kind == Kind::kData) return file;
   }
   return nullptr;
+}
+
+// It follows links, of which a folder in Hugging Face's cache consists.
+void copy_tree(const fs::path& from, const fs::path& to) {
+  if (!fs::is_directory(from)) return store::copy_contents(from, to);
+  fs::create_directory(to);
+  for (const fs::path& entry : fs::directory_iterator(from))
+    copy_tree(entry, to / entry.filename());
+  store::sync_path(to);
 }
 
 class Packer {
@@ -139,7 +147,6 @@ class Packer {
     pack_["files"] = store::list_pack_files(folder_);
     store::write_file(folder_ / store::kPackFile,
                       pack_.dump(2, ' ', false, json::error_handler_t::replace) + "\n");
-    for (const fs::path& path : fs::recursive_directory_iterator(folder_)) store::sync_path(path);
     store::sync_path(folder_);
   }
 
@@ -150,7 +157,7 @@ class Packer {
       add_setting(scoped(manifest.scope(), option.name), option);
     }
     const std::string name = manifest.name + (file.model_file ? manifest.opens : ".so");
-    if (copies) fs::copy_file(file.path, folder_ / name);
+    if (copies) store::copy_contents(file.path, folder_ / name);
     return {{"name", manifest.name},
             {"version", version_of(file)},
             {"hash", hash_of_build(file)},
@@ -169,9 +176,13 @@ class Packer {
     if (!fs::exists(source)) {
       throw UsageError("the model needs --" + key + ", but " + source.string() + " does not exist");
     }
+    if (fs::is_directory(source) &&
+        store::stays_inside(folder_.lexically_relative(fs::canonical(source)).string())) {
+      throw UsageError("the folder of --" + key + " is packed too, so -o cannot lie inside it");
+    }
     const fs::path name = fs::is_directory(source) ? fs::path(key) : key / source.filename();
     fs::create_directory(folder_ / key);
-    fs::copy(source, folder_ / name, fs::copy_options::recursive);
+    copy_tree(source, folder_ / name);
     pack_["paths"][key] = name.string();
   }
 
@@ -205,14 +216,12 @@ void write_pack(const TrainedModel& trained, const PluginFile& model, const Plug
 std::string pack_help() {
   Order unused;
   std::ostringstream text;
-  text
-      << "usage: dshost pack RUN -o DIR\n\n"
-         "Writes a trained C++ model as one folder: its plugin, weights, own state, settings and\n"
-         "metrics. The folder takes the place of MODEL in any command, and programs call it "
-         "through\n"
-         "libdshost-infer. RUN is a run directory, a checkpoint or a packed model. By default the\n"
-         "weights are the best checkpoint's, or else the latest.\n\n"
-      << flags_for(unused);
+  text << "usage: dshost pack RUN -o DIR\n\n"
+          "Writes a trained C++ model as one folder: its plugin, weights, own state, settings\n"
+          "and metrics. The folder takes the place of MODEL, to train or to evaluate, and\n"
+          "programs call it through libdshost-infer. RUN is a run directory, a checkpoint or a\n"
+          "packed model. By default the weights are the best checkpoint's, or else the latest.\n\n"
+       << flags_for(unused);
   return text.str();
 }
 

@@ -72,6 +72,13 @@ class Headers:
             text = c_generator.CGenerator().visit(declaration)
             self.facts[f"function {declaration.decl.name}"] = " ".join(text.split())
             return
+        if isinstance(declaration, c_ast.Pragma) and "visibility" in declaration.string:
+            return  # test_library.py looks at what the library exports
+        if isinstance(getattr(declaration, "type", None), c_ast.FuncDecl) and not isinstance(
+            declaration, c_ast.Typedef
+        ):
+            self.facts[f"prototype {declaration.name}"] = type_text(declaration)
+            return
         if isinstance(declaration, c_ast.Typedef):
             self.facts[f"typedef {declaration.name}"] = type_text(declaration)
         elif not isinstance(getattr(declaration, "type", None), c_ast.Struct | c_ast.Enum):

@@ -96,6 +96,7 @@ def fingerprint(run):
         path.name: [(path / f"{part}.safetensors").read_bytes() for part in ("model", "optimizer")]
         for path in folder.glob("step-*")
     }
-    timings = ("samples_per_second", "time")
-    summary = {name: value for name, value in run.summary.items() if name not in timings}
+    # These tell how the run went: `plugins` also lists those that took part in only one start.
+    course = ("samples_per_second", "time", "plugins")
+    summary = {name: value for name, value in run.summary.items() if name not in course}
     return summary, run.history(), (folder / "best").resolve().name, kept

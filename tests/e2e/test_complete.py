@@ -49,7 +49,7 @@ def complete(line, **options):
         ("--optim.name sgd --optim.mom", ["--optim.momentum"]),
         ("ckpt ", ["diff", "export", "inspect", "verify"]),
         ("ckpt diff ", []),
-        ("new ", ["callback", "model", "strategy"]),
+        ("new ", ["callback", "classifier", "cpp-callback", "model", "strategy"]),
         ("new model ", []),
         ("plugins --", ["--json", "--kind", "--plugin-dir"]),
         ("plugins --kind s", ["schedule", "strategy"]),

@@ -129,6 +129,11 @@ def test_predictions_match_where_one_sample_needs_a_graph_of_its_own(model, trai
     expected = {name: torch.cat([each[name] for each in outputs]) for name in outputs[0]}
     torch.testing.assert_close(load_file(tmp_path / "predictions.safetensors"), expected)
 
+    dshost("pack", trained.directory, "--resume", "last", "-o", tmp_path / "packed")
+    assert len(list(tmp_path.glob("packed/*.pt2"))) == 1
+    dshost("predict", tmp_path / "packed", "--run-dir", tmp_path / "again")
+    torch.testing.assert_close(load_file(tmp_path / "again/predictions.safetensors"), expected)
+
 
 def test_resume_is_exact_with_dropout_on_two_ranks(model, trained, tmp_path):
     save_file({"dropout": torch.tensor(1.0)}, tmp_path / "on.safetensors")

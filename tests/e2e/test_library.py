@@ -104,6 +104,25 @@ def test_a_newer_model_at_the_same_path_runs_its_own_code(classifier, tmp_path):
     assert set(old.raw("rain")) == {"label", "confidence"}
 
 
+def test_a_model_that_reads_its_folder_goes_on_when_that_has_gone(tmp_path):
+    (tmp_path / "table").write_text("needed")
+    folder = packed(fit(tmp_path / "run", "stateful", "--model.table", tmp_path / "table"))
+    model = Predictor(folder, "model.pause=0.05")
+    shutil.rmtree(folder)
+    inputs = [np.full((1, 1), i, dtype=np.float32) for i in range(4)]
+    with ThreadPoolExecutor(len(inputs)) as threads:
+        assert list(threads.map(lambda x: model(x=x)["first"][0], inputs)) == [0, 1, 2, 3]
+
+
+def test_gpt_continues_the_callers_prompt(tmp_path):
+    folder = packed(
+        fit(tmp_path / "run", "gpt", "--model.data", TEMPLATE / "train.tsv", "--max-steps", 1)
+    )
+    prompts = np.array([list(b"rain"), list(b"bake")], dtype=np.int64)
+    texts = Predictor(folder)(prompts=prompts, draws=np.zeros((2, 3)))["text"]
+    assert [text[:4] for text in texts] == ["rain", "bake"]
+
+
 def test_it_leaves_the_process_and_the_disk_alone(classifier):
     before = {path: path.stat().st_mtime_ns for path in classifier.parent.rglob("*")}
     code = """

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from harness import fit
+from harness import Run, dshost, fit
 from llamas import edit_config, llama, make_data, random_chats, save_model
 from processes import held_at
 from tokenizing import sentencepiece_tokenizer
@@ -51,6 +51,16 @@ def test_a_stopped_run_resumes_exactly(tmp_path, folder, data, options):
     fit(tmp_path / "run", *job, "--stop-at-step=7", status=75)
     assert not (tmp_path / "run/hf").exists()
     assert outcome(fit(tmp_path / "run", *job)) == outcome(whole)
+
+
+def test_a_packed_lora_needs_neither_its_run_nor_its_base(tmp_path, folder, data):
+    run = fit(tmp_path / "run", *llama(folder, data, *SHORT, *LORA))
+    loss = run.series("val/loss")[-1]
+    dshost("pack", run.directory, "--resume", "last", "-o", tmp_path / "packed")
+    for gone in (folder, run.directory):
+        shutil.rmtree(gone)
+    dshost("validate", tmp_path / "packed", "--threads", 1, "--run-dir", tmp_path / "out")
+    assert Run(tmp_path / "out").summary["metrics"]["val/loss"] == loss
 
 
 @pytest.mark.parametrize("options", [[], [*LORA, "--precision=bf16", "--recording.fused"]])

@@ -142,7 +142,7 @@ def test_a_folder_that_cannot_be_written_costs_media_but_not_the_run(tmp_path, u
     run = fit(tmp_path, *BASE)
     assert run.weights_hash == unbroken.weights_hash
     assert run.stderr.count(f"cannot write {tmp_path}/media: Not a directory") == 1
-    assert "30 items could not be written" in run.stderr
+    assert "30 media items could not be written" in run.stderr
     assert (tmp_path / "media").read_text() == "mine"
 
 

@@ -67,7 +67,16 @@ def test_weights_without_the_state_that_the_model_asks_for_are_refused(tmp_path,
     without_state(bare)
     line = [PLUGIN, "--model.data", TEMPLATE / "train.tsv", "--init-from", bare, "--max-steps", 1]
     assert "without the model's own state ('words')" in fit(tmp_path / "a", *line, status=2).stderr
-    assert "made anew" in fit(tmp_path / "b", *line, "--init-partial").stderr
+    fit(tmp_path / "b", *line, "--init-fresh-state")
+
+
+def test_the_state_can_be_left_behind(tmp_path, trained):
+    (tmp_path / "new.tsv").write_text("yes\tgood\nno\tbad\n")
+    line = [PLUGIN, "--model.data", tmp_path / "new.tsv", "--init-from", trained.directory]
+    assert "new.tsv, line" in fit(tmp_path / "a", *line, status=2).stderr
+    first = fit(tmp_path / "first", "stateful", "--model.first-mean", 3)
+    line = ["--init-from", first.directory, "--model.first-mean", 50, "--init-fresh-state"]
+    assert outputs_of(tmp_path / "out", *line)["mean"] == 50
 
 
 def outputs_of(folder, *arguments):
@@ -88,13 +97,9 @@ def test_state_for_training_alone_stays_in_the_checkpoints(tmp_path):
     last = run.directory / "checkpoints/last"
     assert outputs_of(tmp_path / "out", "--resume", last)["batches"] == 6
     dshost("ckpt", "export", last, tmp_path / "exported.safetensors")
+    own = {"dshost.state/mean", "dshost.state/mask/layer.weight"}
     for file in (tmp_path / "exported.safetensors", run.directory / "model.safetensors"):
-        assert set(load_file(file)) == {
-            "layer.weight",
-            "layer.bias",
-            "scratch",
-            "dshost.state/mean",
-        }
+        assert set(load_file(file)) == {"layer.weight", "layer.bias", "scratch", *own}
 
 
 @pytest.mark.parametrize("source", [".", "model.safetensors"])

@@ -42,9 +42,9 @@ def test_the_model_learns_on_two_ranks_of_the_strategy(tmp_path):
 
 def test_the_cpp_callback_counts_across_a_stop(tmp_path):
     line = ["toy", "--plugin", "my_cpp_callback", "--my_cpp_callback.goal", 100, "--max-epochs", 9]
-    fit(tmp_path, *line, "--stop-at-step", 15, status=75)
+    fit(tmp_path, *line, "--stop-at-step", 60, status=75)
     run = fit(tmp_path, *line)
-    assert (run.summary["step"], run.summary["stopped_early"]) == (20, True)
+    assert (run.summary["step"], run.summary["stopped_early"]) == (80, True)
 
 
 @pytest.mark.slow

@@ -70,6 +70,12 @@ def test_texts_stay_texts_in_every_format(tmp_path):
     assert tensors["label.shapes"].tolist() == [[len(label.encode())] for label in labels]
 
 
+@pytest.mark.parametrize("name", ["metrics.jsonl", "checkpoints/last/optimizer.safetensors"])
+def test_a_runs_own_file_is_never_the_output(toy, tmp_path, name):
+    refusal = dshost("predict", *toy, "--output", toy[-1] / name, status=2, cwd=tmp_path)
+    assert "one of a run's own files" in refusal.stderr
+
+
 def test_what_is_not_finite_is_null_in_json(tmp_path):
     weights = {"layer.weight": [[0], [0]], "layer.bias": [np.inf, 0.1], "scratch": [0]}
     save_file({k: np.float32(v) for k, v in weights.items()}, tmp_path / "w.safetensors")

@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from classifiers import NO_SEARCH_PATH, PLUGIN, TEMPLATE, VAL, predict, rebuild, train
-from harness import Run, dshost, fit
+from harness import PLUGINS, Run, dshost, fit
 
 
 def pack(source, folder, *arguments):
@@ -78,6 +78,31 @@ def test_it_is_trained_further_on_other_data(packed, tmp_path):
     before, after = (load_file(each / "model.safetensors") for each in (packed, whole.directory))
     assert bytes(after["dshost.state/words"]) == bytes(before["dshost.state/words"])
     assert not np.array_equal(after["output.weight"], before["output.weight"])
+
+
+def test_neither_a_config_file_nor_a_run_directory_displaces_its_weights(run, packed, tmp_path):
+    loss = json.loads((packed / "pack.json").read_text())["metrics"]["val/loss"]
+    config = ["--config", run.directory / "config.json"]
+    still = fit(tmp_path / "still", packed, *config, "--optim.lr", 0, "--max-epochs", 1)
+    assert still.series("val/loss") == [pytest.approx(loss)]
+    tuned = fit(tmp_path / "tuned", packed, "--max-epochs", 1)
+    dshost("validate", packed, "--run-dir", tuned.directory)
+    assert Run(tuned.directory / "validate").summary["metrics"]["val/loss"] == pytest.approx(loss)
+    refusal = dshost(packed, "--init-from", run.directory, status=2, cwd=tmp_path).stderr
+    assert "brings its own weights; leave out --init-from" in refusal
+
+
+def test_a_data_plugin_of_ones_own_is_packed_or_found_by_name(tmp_path):
+    (tmp_path / "mine").mkdir()
+    plugin = shutil.copy(PLUGINS / "tensors.so", tmp_path / "mine")
+    rows = {"x": np.eye(8, dtype=np.float32), "y": np.arange(8, dtype=np.float32)}
+    save_file(rows, tmp_path / "train.safetensors")
+    line = ["regression", "--model.inputs", 8, "--plugin", plugin, "--tensors.dir", tmp_path]
+    run = fit(tmp_path / "run", *line)
+    shutil.rmtree(tmp_path / "mine")
+    assert pack(run.directory, tmp_path / "a")["data_plugin"]["file"] == "tensors.so"
+    next(run.directory.glob("run-plugins/tensors-*.so")).unlink()
+    assert pack(run.directory, tmp_path / "b")["data_plugin"]["name"] == "tensors"
 
 
 def test_it_holds_the_build_that_trained_it_unless_another_is_named(tmp_path):

@@ -47,6 +47,13 @@ def test_predict_has_the_runs_arguments_and_the_datas_order(trained):
     torch.testing.assert_close(predicted, model(points(21, 4).tensors[0]).detach())
 
 
+def test_neither_pack_nor_export_takes_its_optimizers_for_the_models_state(trained, tmp_path):
+    refusal = dshost("pack", trained.directory, "-o", tmp_path / "packed", status=2)
+    assert "a Python model cannot be packed" in refusal.stderr
+    dshost("ckpt", "export", trained.directory / "checkpoints/last", tmp_path / "w.safetensors")
+    Classifier(width=12).load_state_dict(load_file(tmp_path / "w.safetensors"))
+
+
 def test_a_plain_module_takes_the_rate_and_batch_size_of_the_command_line(tmp_path):
     run = fit(
         tmp_path,

@@ -50,7 +50,7 @@ def test_a_forgotten_srun_is_explained_and_waits_for_nobody(cluster, unbroken):
     job = cluster.submit("-N2 -n2 --time=10", "--slurm.margin", "1h", start="")
     assert cluster.wait_for_stop(job) == "COMPLETED"
     assert "has 2 nodes, but dshost was started without srun" in cluster.output
-    assert "--slurm.margin leaves nothing of the time limit of 600 s; using 120 s" in cluster.output
+    assert "is not shorter than the job's time limit of 600 s; using 120 s" in cluster.output
     assert_same(cluster.run, unbroken(1))
 
 

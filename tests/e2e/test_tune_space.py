@@ -143,7 +143,7 @@ def check(folder, space, *arguments):
             {"optim.name": {"choice": ["sgd", "adamw"]}, "optim.momentum": {"uniform": [0, 0.9]}},
             "'optim.name' cannot be 'adamw'.*optim.momentum",
         ),
-        ({"optim.freeze": {"choice": ["input.*", None]}}, "'optim.freeze' is text"),
+        ({"optim.freeze": {"choice": ["input.*", None]}}, "'optim.freeze' is a text option"),
         ({"run-dir": {"choice": ["a"]}}, "'run-dir' cannot be searched"),
         ({"host_fault.token": {"choice": ["a"]}}, "'host-fault.token' cannot be searched"),
     ],

@@ -135,14 +135,21 @@ class Gpt : public dshost::Model {
             .choices = writes_text ? std::min(shape_.vocabulary, kByteValues) : shape_.vocabulary};
   }
 
-  // Each row of new tokens as text, after the prompt. That of a model of tokens is their ids.
-  [[nodiscard]] std::vector<std::string> texts_of(const at::Tensor& added) const {
+  // Each row of new tokens as text, after its prompt. That of a model of tokens is their ids.
+  [[nodiscard]] std::vector<std::string> texts_of(const at::Tensor& prompts,
+                                                  const at::Tensor& added) const {
+    const at::Tensor rows = at::cat({prompts, added}, 1).cpu();
+    const auto length = static_cast<size_t>(prompts.size(1));
+    // encode_prompt has put a newline before a line, and in place of an empty prompt.
+    const bool is_empty = length == 1 && host().option<std::string>("prompt").empty();
     std::vector<std::string> texts;
-    for (const at::Tensor& row : added.cpu().unbind()) {
+    for (const at::Tensor& row : rows.unbind()) {
       const std::span tokens(row.const_data_ptr<int64_t>(), row.numel());
+      const size_t skipped = tokens[0] == '\n' && (format_ == Format::kLines || is_empty) ? 1 : 0;
       texts.push_back(format_ == Format::kTokens
-                          ? c10::Join(",", prompt_) + "," + c10::Join(",", tokens)
-                          : host().option<std::string>("prompt") + decode(tokens, format_));
+                          ? c10::Join(",", tokens)
+                          : decode(tokens.subspan(skipped, length - skipped), Format::kBytes) +
+                                decode(tokens.subspan(length), format_));
     }
     return texts;
   }
@@ -151,15 +158,16 @@ class Gpt : public dshost::Model {
   void preview(const dshost::Step& step, at::Device device) {
     std::vector<double> draws(preview_tokens_);
     for (int64_t i = 0; i < preview_tokens_; ++i) draws[i] = draw(run().seed, i);
+    const at::Tensor prompt = at::tensor(prompt_, at::kLong).unsqueeze(0).to(device);
     const at::Tensor added =
-        generate(*network_, step, at::tensor(prompt_, at::kLong).unsqueeze(0).to(device),
-                 at::tensor(draws, at::kDouble).unsqueeze(0).to(device), sampling());
-    media_.text("preview", texts_of(added).front());
+        generate(*network_, step, prompt, at::tensor(draws, at::kDouble).unsqueeze(0).to(device),
+                 sampling());
+    media_.text("preview", texts_of(prompt, added).front());
   }
 
   void predict(const dshost::Step& step) {
     const at::Tensor added = generate(*network_, step, step["prompts"], step["draws"], sampling());
-    const std::vector<std::string> texts = texts_of(added);
+    const std::vector<std::string> texts = texts_of(step["prompts"], added);
     if (format_ == Format::kTokens) {
       step.output("tokens", at::cat({step["prompts"], added}, 1));
     } else {

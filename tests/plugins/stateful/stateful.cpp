@@ -5,6 +5,7 @@
 #include <torch/nn/modules/linear.h>
 
 #include <dshost/sdk/model.hpp>
+#include <fstream>
 #include <thread>
 
 namespace {
@@ -16,6 +17,7 @@ class Stateful : public dshost::Model {
       dshost::State(host, event).put("mean", mean_);
       dshost::State(host, event, DSH_STATE_TRAINING).put("batches", batches_);
       const at::Tensor slice = at::zeros(layer_.module->weight.sizes());
+      put_tensor(dshost::State(host, event), "mask/layer.weight", slice);  // named as slices are
       host.check(event.state->put_slice(event.state, "trace", 0, dshost::lend(slice)));
     });
     on(DSH_EVENT_LOAD, [this, host](const dsh_event& event) {
@@ -31,6 +33,9 @@ class Stateful : public dshost::Model {
   }
 
   void build(dshost::Builder& builder) override {
+    if (const auto table = host().option<std::optional<std::string>>("table")) {
+      if (!std::ifstream(*table)) throw std::runtime_error("cannot read " + *table);
+    }
     const auto width = host().option<int64_t>("width");
     layer_ = builder.unit("layer", [&] { return torch::nn::Linear(1, width); });
     scratch_ = builder.add_buffer("scratch", at::zeros({1}));
