@@ -15,7 +15,7 @@ DSH_MANIFEST({
      "help": "The device to train on: cpu, cuda, or auto, which is cuda if there is a GPU"},
     {"name": "threads", "type": "int", "min": 1, "max": 4096, "alters-result": false,
      "per-node": true,
-     "help": "CPU threads per rank; by default the ranks share the cores equally"},
+     "help": "CPU threads per rank; by default the ranks share the cores, whatever OMP_NUM_THREADS says"},
     {"name": "run-dir", "type": "path", "alters-result": false,
      "help": "The folder for the run's checkpoints, logs and metrics; by default runs/MODEL/ID"},
     {"name": "timeout", "type": "duration", "default": 600, "min": 0.1, "max": 1e7,

@@ -105,6 +105,13 @@ class Runtime(BuildHookInterface):  # type: ignore[type-arg]  # they differ betw
 
         build_data["force_include"][str(prefix)] = "dshost/_runtime"
         build_data["shared_scripts"][str(prefix / "bin/dshost-srun")] = "dshost-srun"
+        # CMake looks beside each folder on PATH, so an active environment needs no dshost_ROOT.
+        cmake = {
+            HERE / "dshostConfig-pip.cmake": "dshostConfig.cmake",
+            prefix / "lib/cmake/dshost/dshostConfigVersion.cmake": "dshostConfigVersion.cmake",
+        }
+        for source, name in cmake.items():
+            build_data["shared_data"][str(source)] = f"share/cmake/dshost/{name}"
         build_data["pure_python"] = False
         # Any Python, since dshost compiles its bridge again for another one. Not manylinux, since
         # libcurl and OpenSSL are the system's.

@@ -41,6 +41,8 @@ int finish(Session& run, bool finished, double samples_per_second,
 
 void claim(Session& run, const Start& start, StartPlan& plan) {
   start.claim(plan, run.progress.state.time);
+  if (plan.checkpoint)
+    warn_of_state_left_behind(run.job, run.ranks, run.progress.state, *plan.checkpoint);
   record_plugin_builds(run.job, run.ranks, run.progress.state, run.metric_log);
   if (run.ranks.leads() && !run.job.is_scratch) keep_own_plugins(run.job);
 }

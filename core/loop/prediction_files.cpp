@@ -126,6 +126,7 @@ void write_lines(const fs::path& path, std::string first, size_t count, const Ma
 void write_json_lines(const PredictionTable& table, const fs::path& path) {
   write_lines(path, "", table.places.size(), [&](size_t i) {
     std::vector<std::string> members;
+    members.reserve(table.tensors.size() + table.texts.size());
     for (const auto& [name, rows] : table.tensors) {
       members.push_back(quoted_for_json(name) + ":" + json_of(rows[i]));
     }

@@ -3,8 +3,10 @@
 #include <c10/util/StringUtil.h>
 
 #include <algorithm>
+#include <set>
 
 #include "core/job/kept_plugins.hpp"
+#include "core/resume/sections.hpp"
 #include "core/store/durable_file.hpp"
 
 namespace dshost {
@@ -18,10 +20,11 @@ PluginBuild build_of(const JobPlugin& plugin, int64_t step) {
 }
 
 std::optional<PluginBuild> latest(const std::vector<PluginBuild>& builds, const JobPlugin& plugin) {
-  const auto found = std::find_if(builds.rbegin(), builds.rend(), [&](const PluginBuild& build) {
-    return build.name == plugin.name && build.kind == plugin.kind;
-  });
-  return found == builds.rend() ? std::nullopt : std::optional(*found);
+  std::optional<PluginBuild> found;
+  for (const PluginBuild& build : builds) {
+    if (build.name == plugin.name && build.kind == plugin.kind) found = build;
+  }
+  return found;
 }
 
 std::string describe_change(const PluginBuild& before, const PluginBuild& now) {
@@ -50,6 +53,26 @@ void record_plugin_builds(const Job& job, const Ranks& ranks, LoopState& state,
                              state.step,
                              ", so it may differ from an unbroken one from here on:", changes));
   if (model_has_changed) metrics.add("model_changed_at_step", static_cast<double>(state.step), 1);
+}
+
+void warn_of_state_left_behind(const Job& job, const Ranks& ranks, const LoopState& state,
+                               const store::Checkpoint& checkpoint) {
+  const store::TensorSet saved = checkpoint.section(kSharedSection);
+  std::set<std::string> names;
+  for (const PluginBuild& build : state.plugins) {
+    if (build.kind != "callback" ||
+        std::ranges::count(job.plugins, build.name, &JobPlugin::name) > 0)
+      continue;
+    const auto is_its_own = [&](const auto& tensor) {
+      return tensor.first.starts_with(build.name + "/") ||
+             tensor.first.starts_with(build.name + ":");
+    };
+    if (std::ranges::any_of(saved.tensors(), is_its_own)) names.insert(build.name);
+  }
+  for (const std::string& name : names) {
+    ranks.warn_once("the checkpoint holds the state of the plugin '" + name +
+                    "', which is not loaded; later checkpoints will lack that state");
+  }
 }
 
 std::vector<PluginBuild> compare_with_trained_builds(const Job& job, const Ranks& ranks,

@@ -8,12 +8,17 @@
 #include "core/run/loop_state.hpp"
 #include "core/run/metric_log.hpp"
 #include "core/run/ranks.hpp"
+#include "core/store/checkpoint.hpp"
 
 namespace dshost {
 
 // Adds the job's plugins to the state's list, where they are new or have changed. A changed model
 // also shows in the next row of metrics.
 void record_plugin_builds(const Job& job, const Ranks& ranks, LoopState& state, MetricLog& metrics);
+
+// For each callback that saved state in the checkpoint, and that this start has left out.
+void warn_of_state_left_behind(const Job& job, const Ranks& ranks, const LoopState& state,
+                               const store::Checkpoint& checkpoint);
 
 // For an evaluation. Warns if the model or the data plugin is not the build that `trained` names.
 std::vector<PluginBuild> compare_with_trained_builds(const Job& job, const Ranks& ranks,

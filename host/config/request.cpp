@@ -96,7 +96,9 @@ Request read_request(CommandLine line) {
     layers[layers.top()] = line.layer();
   }
   check_operands(line, registry);
-  for (size_t level = 0; level < layers.size(); ++level) relocate_plugins(layers[level], registry);
+  for (size_t level = Layers::kModelDefaults + 1; level < layers.top(); ++level) {
+    relocate_plugins(layers[level], registry);
+  }
   open_packed_model(layers, registry, line.is_fit());
   return {std::move(line), std::move(layers), std::move(plugin_dirs), std::move(registry)};
 }

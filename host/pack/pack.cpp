@@ -98,7 +98,7 @@ PluginRef trained_build(const std::string& kind, const TrainedModel& trained,
   PluginRef file = registry.find(kept_plugin(trained.run, build.at("name"), build.at("hash")));
   if (!file->problem.empty()) file = present();
   if (!file) file = registry.get(build.at("name"));
-  if (hash_of_build(*file) != build.at("hash")) {
+  if (hash_of_build(*file) != build.at("hash").get<std::string>()) {
     report(DSH_LOG_WARNING, file->path.string() + " is not the build that trained these weights");
   }
   return file;

@@ -92,6 +92,18 @@ std::string help_topic(const std::string& key, const Selection& selection) {
   return "";
 }
 
+std::string advise_on(const std::string& key, bool is_flag, const Names& accepted,
+                      const Selection& selection, const Registry& registry) {
+  std::string advice = advise_loading(key, selection, registry);
+  if (advice.empty() && is_flag) advice = advise_translating(key);
+  if (!advice.empty()) return advice;
+  Names candidates = is_flag ? flag_names("") : Names{"model", "plugin", "no-plugin"};
+  append(candidates, accepted);
+  return suggest(key, candidates,
+                 "; `dshost help" + help_topic(key, selection) + "` lists the options",
+                 is_flag ? "--" : "");
+}
+
 }  // namespace
 
 Settings::Settings(Layers layers, const Selection& selection, const Registry& registry,
@@ -174,15 +186,7 @@ void Settings::refuse_unknown_keys(const Layers& layers, const Selection& select
         continue;
       }
       const bool is_flag = layer.source == Source::kFlags;
-      Names candidates = is_flag ? flag_names("") : Names{"model", "plugin", "no-plugin"};
-      append(candidates, accepted_keys_);
-      std::string advice = advise_loading(key, selection, registry);
-      if (advice.empty() && is_flag) advice = advise_translating(key);
-      if (advice.empty()) {
-        advice = suggest(key, candidates,
-                         "; `dshost help" + help_topic(key, selection) + "` lists the options",
-                         is_flag ? "--" : "");
-      }
+      const std::string advice = advise_on(key, is_flag, accepted_keys_, selection, registry);
       throw UsageError((is_flag ? "the option " + quote("--" + key)
                                 : layer.place(key) + ": the option " + quote(key)) +
                        " is unknown" + advice);

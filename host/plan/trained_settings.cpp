@@ -34,7 +34,7 @@ fs::path find_weights(const Layers& layers, const Registry& registry) {
   const fs::path run = text("run-dir");
   const ResumeFrom resume(text("resume"));
   const std::string initial = text("init-from");
-  if (resume.is_never()) return initial;
+  if (resume.is_never()) return text("init-from");
   if (resume.is_path())
     return layers[layers.find("", "resume")->level].path("resume", resume.text());
   if (resume.names_a_checkpoint()) return resume.path_in(run);

@@ -43,6 +43,13 @@ def test_a_rebuilt_model_is_noticed_and_the_history_says_from_which_step(tmp_pat
     assert [(row["step"], row["model_changed_at_step"]) for row in noted] == [(6, 4)]
 
 
+def test_a_resume_without_a_callback_says_that_its_state_is_left_behind(tmp_path):
+    fit(tmp_path, "toy", "--plugin", "my_callback", "--stop-at-step", 2, status=75)
+    warned = fit(tmp_path, "toy", "--stop-at-step", 4, status=75).stderr
+    assert "state of the plugin 'my_callback', which is not loaded" in warned
+    assert "warning" not in fit(tmp_path, "toy").stderr
+
+
 def test_an_evaluation_notices_it_too(tmp_path):
     run = train(tmp_path, *BRIEFLY)
     line = ["test", "--config", run.directory / "config.json", "--model.input", VAL]

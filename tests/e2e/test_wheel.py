@@ -131,6 +131,9 @@ def test_a_new_project_finds_the_wheels_headers_and_the_environments_torch(insta
     assert (
         f"={LIBTORCH}/lib/libtorch_cpu.so" in (tmp_path / "mine/build/CMakeCache.txt").read_text()
     )
+    activated = f"PATH='{installed}/bin':/usr/bin cmake -B plain"
+    run("sh", "-c", activated, cwd=tmp_path / "mine")
+    assert f"={installed}/share/cmake/" in (tmp_path / "mine/plain/CMakeCache.txt").read_text()
 
 
 # Compiling takes half an hour of one core. This looks for every header as the compiler would, and

@@ -102,20 +102,26 @@ def run(trainer: Any, model: Any, checkpoint: Any, loading: dict[str, Any]) -> A
         present = None
     if folder.is_scratch and (status != launching.SUSPENDED or not fits):
         _remove(folder.path, strategy, has_failed=bool(failure))
+    if isinstance(origin.error, UsageError):
+        origin.error.args = (_with_advice_on_flags(str(origin.error)),)
     if origin.error is not None:
         raise origin.error
     if failure:
-        if " --" in failure:
-            failure += "\nIn a script, flags go to the Trainer as options=['--FLAG', 'VALUE']."
+        failure = _with_advice_on_flags(failure)
         raise (UsageError if status == _USAGE else RunError)(failure)
     if status == launching.SUSPENDED:
         if fits and strategy.is_global_zero:
-            advice = f"to resume, give the Trainer run_dir={str(folder.path)!r}"
+            advice = f"the script resumes if it runs again with run_dir={str(folder.path)!r}"
             print(f"dshost: stopped at step {trainer.global_step}; {advice}", flush=True)
         raise SystemExit(status)
     if fits:
         run_folder.finished_fits.setdefault(model, []).append(folder.path)
     return origin.result
+
+
+def _with_advice_on_flags(message: str) -> str:
+    advice = "\nIn a script, flags go to the Trainer as options=['--FLAG', 'VALUE']."
+    return message + advice if " --" in message else message
 
 
 def _describe(trainer: Any, folder: run_folder.RunFolder) -> list[str]:
