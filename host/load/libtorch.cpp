@@ -60,9 +60,10 @@ std::string how_to_link(const Installation& installation, const std::string& rel
          (release.empty() ? "" : "==" + release) + "`";
 }
 
-// Nothing is ever closed, so the handle has no owner.
+// Nothing is ever closed, so the handle has no owner. A run calls few of the functions that
+// LibTorch imports, so binding them all at once would only delay its start.
 void* open(const Location& location, const std::string& name) {
-  return ::dlopen((location.folder / name).c_str(), RTLD_NOW | RTLD_LOCAL);
+  return ::dlopen((location.folder / name).c_str(), RTLD_LAZY | RTLD_LOCAL);
 }
 
 }  // namespace
