@@ -64,7 +64,9 @@ json describe_resuming(const Run& run, const json& report, const std::string& pr
   if (run.state == State::kRunning || run.state == State::kFinished) return nullptr;
   Resuming resuming = how_to_resume(run, program);
   if (text_in(report["slurm"], "state") == "PENDING") {
-    resuming.notes = {"its job is in the queue again, and will resume it without your help"};
+    resuming.notes.insert(resuming.notes.begin(),
+                          "its job is in the queue again, and will resume it without your help; "
+                          "what follows is only for when you cancel that job");
   }
   json from;
   for (const json& checkpoint : report["checkpoints"]) {
