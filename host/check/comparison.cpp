@@ -24,8 +24,10 @@ std::optional<std::string> own_key(std::string name, const std::string& scope) {
     return std::nullopt;
   }
   drop_part();
-  // A model with several optimizers has the scopes optim.NAME.
-  if (!name.starts_with(scope + "/") && !name.starts_with(scope + ".")) return std::nullopt;
+  // A model with several optimizers has the scopes optim.NAME, and there is also SCOPE:training.
+  if (!name.starts_with(scope) || name.find_first_of("/.:", scope.size()) != scope.size()) {
+    return std::nullopt;
+  }
   drop_part();
   return name;
 }

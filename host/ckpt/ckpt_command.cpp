@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <dshost/sdk/host.hpp>
 #include <dshost/sdk/safetensors.hpp>
+#include <sstream>
 
 #include "core/store/layout.hpp"
 #include "core/store/tensor_writer.hpp"
@@ -64,9 +65,14 @@ int diff(const fs::path& first_path, const fs::path& second_path, std::ostream& 
   const store::Checkpoint second = open_newest(second_path);
   first.verify();
   second.verify();
-  if (print_differences(first, second, out) > 0) return 1;
-  out << "no differences\n";
-  return 0;
+  std::ostringstream lines;
+  if (print_differences(first, second, lines) == 0) {
+    out << "no differences\n";
+    return 0;
+  }
+  const bool weights_differ = ("\n" + lines.str()).find("\ntensor model/") != std::string::npos;
+  out << lines.str() << (weights_differ ? "" : "the weights are equal\n");
+  return 1;
 }
 
 store::Piece whole_piece(const store::TensorSet& set, const std::string& name) {

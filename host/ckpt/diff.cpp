@@ -140,9 +140,7 @@ Facts gather_facts(const store::Checkpoint& checkpoint) {
 int64_t print_differences(const store::Checkpoint& first, const store::Checkpoint& second,
                           std::ostream& out) {
   int64_t count = 0;
-  bool weights_differ = false;
   const auto report = [&](const std::string& name, const std::string& difference) {
-    weights_differ |= name.starts_with("tensor model/");
     out << name << ": " << difference << '\n';
     ++count;
   };
@@ -165,7 +163,6 @@ int64_t print_differences(const store::Checkpoint& first, const store::Checkpoin
       if (!difference.empty()) report(label, difference);
     }
   }
-  if (count > 0 && !weights_differ) out << "the weights are equal\n";
   return count;
 }
 

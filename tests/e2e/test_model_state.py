@@ -102,6 +102,14 @@ def test_state_for_training_alone_stays_in_the_checkpoints(tmp_path):
         assert set(load_file(file)) == {"layer.weight", "layer.bias", "scratch", *own}
 
 
+def test_diff_says_when_only_other_things_than_the_weights_differ(tmp_path):
+    for name, option in {"a": "--seed=0", "b": "--log-every=2", "c": "--seed=1"}.items():
+        fit(tmp_path / name, "stateful", option)
+    same, other = (dshost("ckpt", "diff", "a", name, status=1, cwd=tmp_path) for name in "bc")
+    assert same.stdout.endswith("\nthe weights are equal\n")
+    assert "equal" not in other.stdout
+
+
 @pytest.mark.parametrize("source", [".", "model.safetensors"])
 def test_final_weights_of_version_1_0_get_the_state_of_their_checkpoint(tmp_path, source):
     run = fit(tmp_path / "run", "stateful", "--model.first-mean", 3)
