@@ -225,3 +225,33 @@ def after_using_a_gpu():
 
 def test_a_notebook_that_cannot_fork_evaluates_alone():
     torch.testing.assert_close(*alone(after_using_a_gpu))
+
+
+BROKEN_MPI = """
+import os
+import lightning, pytorch_lightning
+import dshost
+
+for package in (lightning, pytorch_lightning):
+    dshost.Trainer(accelerator="cpu", callbacks=[package.Callback()])
+print("made", flush=True)
+os.environ["OMPI_COMM_WORLD_SIZE"] = "2"
+dshost.Trainer(accelerator="cpu")
+"""
+
+
+def test_mpi_is_started_only_under_its_own_launcher(tmp_path):
+    (tmp_path / "mpi4py").mkdir()
+    (tmp_path / "mpi4py/__init__.py").touch()
+    (tmp_path / "mpi4py/MPI.py").write_text("import os; os._exit(42)")
+    (tmp_path / "mpi4py-4.0.dist-info").mkdir()
+    (tmp_path / "mpi4py-4.0.dist-info/METADATA").write_text("Name: mpi4py\nVersion: 4.0\n")
+    result = subprocess.run(
+        [sys.executable, "-c", BROKEN_MPI],
+        cwd=tmp_path,
+        env=environment(PYTHONPATH=str(ROOT / "plugin_api/python")),
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert (result.stdout, result.returncode) == ("made\n", 42), result.stderr

@@ -72,6 +72,8 @@ def train_with_lightning(network, optimizer, batches, clip, clock):
             return optimizer
 
     quiet = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False}
+    # Lightning would otherwise start MPI, if mpi4py is installed.
+    quiet["plugins"] = [lightning.pytorch.plugins.environments.LightningEnvironment()]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         trainer = lightning.Trainer(

@@ -73,6 +73,8 @@ def train(package, arguments):
     data = torch.utils.data.TensorDataset(inputs, inputs[:, :3].argmax(1))
     loaders = [torch.utils.data.DataLoader(data, 8, shuffle=each) for each in (True, False)]
     trainer = importlib.import_module(package).Trainer
+    if package == "lightning":
+        arguments["plugins"] = [lightning.pytorch.plugins.environments.LightningEnvironment()]
     trainer(accelerator=DEVICE, devices=1, max_epochs=2, **arguments).fit(model, *loaders)
     torch.save(dict(model.state_dict()), "weights.pt")
 

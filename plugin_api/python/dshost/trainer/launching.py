@@ -19,6 +19,14 @@ from dshost.trainer.patching import patched
 
 SUSPENDED = 75
 _LOOPBACK = "127.0.0.1"
+_SET_BY_MPI_LAUNCHERS = {"OMPI_COMM_WORLD_SIZE", "PMI_RANK", "PMIX_RANK", "MV2_COMM_WORLD_SIZE"}
+
+
+def mpi_left_alone(flavour: Flavour) -> contextlib.AbstractContextManager[None]:
+    """Lightning starts MPI to ask for its size, and an MPI that cannot start ends the process."""
+    if _SET_BY_MPI_LAUNCHERS & os.environ.keys():
+        return contextlib.nullcontext()
+    return patched(flavour.get("plugins.environments.MPIEnvironment"), detect=lambda: False)
 
 
 def take_over(trainer: Any, flavour: Flavour) -> None:

@@ -52,7 +52,8 @@ class OnDshost(Base):
         own = self._arguments["callbacks"]
         self.parallelism, strategy = translate_strategy(self._arguments, flavour)
         replaced: dict[str, Any] = {"callbacks": list(own), "strategy": strategy}
-        super().__init__(**self._arguments | replaced)
+        with launching.mpi_left_alone(flavour):
+            super().__init__(**self._arguments | replaced)
         launching.take_over(self, flavour)
         # dshost's own progress bar costs a step far less than Lightning's.
         bar = self.progress_bar_callback
