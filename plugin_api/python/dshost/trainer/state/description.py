@@ -103,9 +103,41 @@ def keeping_new_rules(trainer: Any, before: Description, now: Description) -> It
 
 
 def changes_between(before: Description, now: Description) -> str:
-    """A line for each. A key that only one side has comes with another that differs."""
-    changed = [name for name in now if name in before and before[name] != now[name]]
-    return "".join(f"\n  {name}: {before[name]} -> {now[name]}" for name in changed)
+    """A line for each cause. A key that only one side has comes with another that differs."""
+    changed = {
+        key: f"{before[key]} -> {now[key]}" for key in now if before.get(key, now[key]) != now[key]
+    }
+    lines = []
+    for key, change in changed.items():
+        if _follows_from_another(key, changed):
+            continue
+        rule, _, name = key.rpartition(": ")
+        if rule and name.startswith("_"):
+            lines.append(f"{rule}: its {name.strip('_').replace('_', ' ')} changed")
+        else:
+            lines.append(f"{key.replace(': initial_lr', ': lr')}: {change}")
+    return "".join(f"\n  {line}" for line in lines)
+
+
+def _follows_from_another(key: str, changed: dict[str, str]) -> bool:
+    """Optimizers and schedulers keep copies of their arguments, and values derived from them."""
+    if not key.startswith(("optimizer ", "scheduler ")):
+        return False
+    rule, _, name = key.partition(": ")
+    if rule.startswith("scheduler") and "schedulers" in changed:
+        return True
+    if name == "base_lrs":
+        return any(other.endswith(": initial_lr") for other in changed)
+    if name.startswith("_"):
+        own = (
+            other.removeprefix(f"{rule}: ") for other in changed if other.startswith(f"{rule}: ")
+        )
+        return any(not other.startswith(("_", "base_lrs")) for other in own)
+    # OneCycleLR derives these from its max_lr, and every scheduler its first rate from initial_lr.
+    source = {"lr": "initial_lr", "initial_lr": "max_lr", "min_lr": "max_lr"}.get(name)
+    return f"{rule}: {source}" in changed or any(
+        change == changed[key] for other, change in changed.items() if "hparams." in other
+    )
 
 
 def refuse_changes(run: Context, changes: str) -> None:
@@ -115,8 +147,8 @@ def refuse_changes(run: Context, changes: str) -> None:
         f"this run differs from the one that it resumes in ways that alter the result:{changes}"
     )
     if run.rank.setting("allow-changes") != "true":
-        raise UsageError(
-            f"{message}\nPass --allow-changes to go on all the same, or use another run directory. "
-            "If the data is made or split at random, give that a fixed seed."
-        )
+        advice = "Pass --allow-changes to go on all the same, or use another run directory."
+        if " data's " in changes:
+            advice += " If the data is made or split at random, give that a fixed seed."
+        raise UsageError(f"{message}\n{advice}")
     run.warn_once(message)
