@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, random_split
 
-from harness import Run
+from harness import Run, dshost
 from lightning_modules import Classifier, points
 from lightning_runs import (
     Raised,
@@ -276,3 +276,70 @@ def test_a_changed_run_is_refused_until_that_is_allowed(first, second, arguments
         fit, "dshost", second, run_dir=tmp_path, options=["--allow-changes"], **arguments
     )
     assert result["epoch"] == 2
+
+
+class Cycled(Classifier):
+    def __init__(self, peak=0.1, rise=0.3):
+        super().__init__()
+        self._hparams_initial.clear()  # so that only the optimizer and scheduler show a change
+        self.peak, self.rise = peak, rise
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters())
+        steps = self.trainer.estimated_stepping_batches
+        cycle = torch.optim.lr_scheduler.OneCycleLR(
+            optimizer, self.peak, steps, pct_start=self.rise
+        )
+        return [optimizer], [{"scheduler": cycle, "interval": "step"}]
+
+
+def test_a_refusal_names_what_was_changed_and_not_what_follows_from_it(tmp_path):
+    def named(folder, make, **arguments):
+        with pytest.raises(Raised) as refusal:
+            alone(fit, "dshost", make, run_dir=tmp_path / folder, **arguments)
+        return [line[2:] for line in str(refusal.value).splitlines() if line.startswith("  ")]
+
+    for folder, make in ("plain", Classifier), ("cycled", Cycled):
+        alone(fit, "dshost", make, run_dir=tmp_path / folder, options=["--stop-at-step", 3])
+    assert named("plain", functools.partial(Classifier, lr=0.5)) == ["hparams.lr: 0.01 -> 0.5"]
+    assert named("cycled", Cycled, max_epochs=3) == ["scheduler 0: total_steps: 20 -> 30"]
+    assert named("cycled", functools.partial(Cycled, peak=0.2, rise=0.5)) == [
+        "optimizer 0, group 0: max_lr: 0.1 -> 0.2",
+        "scheduler 0: its schedule phases changed",
+    ]
+
+
+class Counter(L.Callback):
+    def __init__(self, count):
+        self.count = count
+
+    def state_dict(self):
+        return {"count": self.count}
+
+
+def test_ckpt_diff_passes_over_lightnings_paths_and_times_but_not_a_callbacks_state(tmp_path):
+    def train(name, *more, count=1):
+        def callbacks():
+            saver = L.callbacks.ModelCheckpoint(
+                tmp_path / f"{name}-files", monitor="val_loss", save_top_k=2, save_last=True
+            )
+            return [saver, L.callbacks.Timer("01:00:00:00"), Counter(count)]
+
+        alone(
+            fit,
+            "dshost",
+            Classifier,
+            run_dir=tmp_path / name,
+            callbacks=callbacks,
+            options=["--log-every", 5, *more],
+        )
+        return tmp_path / name
+
+    whole = train("whole")
+    train("resumed", "--stop-at-step", 13)
+    resumed = train("resumed")
+    assert dshost("ckpt", "diff", whole, resumed).stdout == "no differences\n"
+    other = train("other", count=2)
+    record, verdict = dshost("ckpt", "diff", whole, other, status=1).stdout.splitlines()
+    assert record.startswith("tensor state/model:training/checkpoint: ")
+    assert verdict == "the weights are equal"

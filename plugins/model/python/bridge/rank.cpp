@@ -203,6 +203,18 @@ void Rank::bind_state(py::class_<Rank>& type) {
              self.call(self.state, &dsh_state::get_tensor, scope(per_rank), key.c_str(), &tensor);
              return if_defined(dshost::borrow(tensor));
            })
+      .def("put_incidental",
+           [](const Rank& self, const std::string& key, const at::Tensor& value) {
+             self.call(self.state, &dsh_state::put_tensor, DSH_STATE_INCIDENTAL, key.c_str(),
+                       lend(value));
+           })
+      .def("get_incidental",
+           [](const Rank& self, const std::string& key) {
+             dsh_tensor* tensor = nullptr;
+             self.call(self.state, &dsh_state::get_tensor, DSH_STATE_INCIDENTAL, key.c_str(),
+                       &tensor);
+             return if_defined(dshost::borrow(tensor));
+           })
       .def("put_slice",
            [](const Rank& self, const std::string& key, uint64_t index, const at::Tensor& value) {
              self.call(self.state, &dsh_state::put_slice, key.c_str(), index, lend(value));

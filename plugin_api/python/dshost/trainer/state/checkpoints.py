@@ -21,6 +21,19 @@ from dshost.trainer.state.position import Position, State
 from dshost.trainer.state.weights import Weights
 
 _OWN_KEY = "dshost"  # in a checkpoint of Lightning's
+_PATHS = ("dirpath", "best_model_path", "kth_best_model_path", "last_model_path")
+
+
+def _paths_and_times(run: Context, checkpoint: dict[str, Any]) -> list[Any]:
+    """Those that Lightning's own callbacks have put into a checkpoint."""
+    found = []
+    for callback in run.trainer.callbacks:
+        state = checkpoint.get("callbacks", {}).get(callback.state_key, {})
+        if isinstance(callback, run.flavour.get("callbacks.ModelCheckpoint")):
+            found += [*map(state.get, _PATHS), *state.get("best_k_models", ())]
+        elif isinstance(callback, run.flavour.get("callbacks.Timer")):
+            found.append(state.get("time_elapsed"))
+    return [part for part in found if part]
 
 
 class Checkpoints:
@@ -148,7 +161,8 @@ class Checkpoints:
             "first file": self._first_file,
         }
         names = {id(tensor): name for name, tensor in known.items()}
-        packing.put(run.rank, False, "checkpoint", checkpoint | {_OWN_KEY: own}, names)
+        incidental = _paths_and_times(run, checkpoint)
+        packing.put(run.rank, False, "checkpoint", checkpoint | {_OWN_KEY: own}, names, incidental)
 
     def load(self) -> None:
         """A checkpoint of dshost's, whose weights the core has read."""

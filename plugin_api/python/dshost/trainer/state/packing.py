@@ -4,7 +4,7 @@ import functools
 import inspect
 import io
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -28,12 +28,35 @@ def is_storable(tensor: Any) -> bool:
     )
 
 
-def put(rank: Rank, per_rank: bool, key: str, value: Any, names: dict[int, Any]) -> None:
-    """Objects whose ids are in `names` are kept elsewhere, and only those names are written."""
+def put(
+    rank: Rank,
+    per_rank: bool,
+    key: str,
+    value: Any,
+    names: dict[int, Any],
+    incidental: Sequence[Any] = (),
+) -> None:
+    """Objects whose ids are in `names` are kept elsewhere, and only those names are written.
+
+    The `incidental` parts of the value differ between equal runs, so they go where
+    `dshost ckpt diff` does not look.
+    """
     written: dict[int, tuple[Tensor, Any]] = {}
+    texts = {part: part for part in incidental if type(part) is str}
+    places = {
+        id(texts[part] if type(part) is str else part): place
+        for place, part in enumerate(incidental)
+    }
 
     class Pickler(pickle.Pickler):
         def persistent_id(self, part: Any) -> Any:
+            # A pickle's bytes depend on which equal strings are one object, which a resume changes.
+            if type(part) is str:
+                part = texts.setdefault(part, part)
+            if id(part) in places:
+                return "incidental", places[id(part)]
+            if type(part) is str:
+                return part
             if id(part) in names:
                 return "named", names[id(part)]
             if type(part) is not Tensor or not is_storable(part) or part.requires_grad:
@@ -46,6 +69,15 @@ def put(rank: Rank, per_rank: bool, key: str, value: Any, names: dict[int, Any])
     stream = io.BytesIO()
     Pickler(stream, protocol=4).dump(value)
     rank.put_tensor(per_rank, key, torch.frombuffer(stream.getbuffer(), dtype=torch.uint8))
+    if incidental:
+        apart = bytearray(pickle.dumps(list(incidental), protocol=4))
+        rank.put_incidental(key, torch.frombuffer(apart, dtype=torch.uint8))
+
+
+def _bytes_of(tensor: Tensor) -> bytearray:
+    buffer = bytearray(tensor.numel())
+    torch.frombuffer(buffer, dtype=torch.uint8).copy_(tensor)
+    return buffer
 
 
 def get(rank: Rank, per_rank: bool, key: str, device: str, find: Callable[[Any], Any]) -> Any:
@@ -53,10 +85,16 @@ def get(rank: Rank, per_rank: bool, key: str, device: str, find: Callable[[Any],
     pickled = rank.get_tensor(per_rank, key)
     if pickled is None:
         return None
+    apart = None if per_rank else rank.get_incidental(key)
+    incidental = [] if apart is None else pickle.loads(_bytes_of(apart))
     read: dict[int, Tensor] = {}
 
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, reference: Any) -> Any:
+            if isinstance(reference, str):
+                return reference
+            if reference[0] == "incidental":
+                return incidental[reference[1]]
             if reference[0] == "named":
                 return find(reference[1])
             _, number, is_cpu = reference
@@ -66,9 +104,7 @@ def get(rank: Rank, per_rank: bool, key: str, device: str, find: Callable[[Any],
                 read[number] = tensor if is_cpu else tensor.to(device)
             return read[number]
 
-    buffer = bytearray(pickled.numel())
-    torch.frombuffer(buffer, dtype=torch.uint8).copy_(pickled)
-    return Unpickler(io.BytesIO(buffer)).load()
+    return Unpickler(io.BytesIO(_bytes_of(pickled))).load()
 
 
 def without_functions(state: Any) -> Any:

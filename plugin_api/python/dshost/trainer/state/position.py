@@ -140,6 +140,7 @@ class Position:
         training.epoch_is_open, training.first_epoch = state["epoch is open"], state["first epoch"]
         validation = trainer.fit_loop.epoch_loop.val_loop
         validation._seen_batches_per_dataloader.update(state["validation batches"])
+        trainer.fit_loop._last_train_dl_reload_epoch = state["epoch of the loaders"]
         validation._last_val_dl_reload_epoch = state["epoch of the validation loaders"]
         for name in self._restore_attributes(state):
             run.warn_once(
