@@ -100,6 +100,17 @@ class MatchesTheCpu(Case):
         self.assert_matches_the_cpu(job, "masked", ["fp32"], {"fp32": TOLERANCES["bf16"]})
 
 
+class LargeLogits(Case):
+    @test_device.needs_a_gpu("the memory for 2 GiB of logits")
+    def test_chunks_give_the_gradient_of_the_whole(self):
+        shape = LlamaShape(1, 32, 4, 2, 48, 300000, lengths=(512,))
+        job = [*self.job(shape), *SGD, BF16]
+        start = self.fit("start", *job, "--max-steps=0", device=CPU).weights()
+        whole = self.fit("whole", *job, "--batch-size=4", "--accumulate=2")
+        expected = start, whole.series("train/loss"), whole.weights()
+        self.assert_learns(self.fit("chunks", *job), *expected, TOLERANCES["bf16"])
+
+
 class MatchesPyTorch(Case):
     @matters_most
     def test_the_benchmarks_peer_does_the_same_work(self):

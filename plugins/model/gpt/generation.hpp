@@ -41,8 +41,7 @@ inline at::Tensor generate(Network& network, const dshost::Step& step, const at:
     const bool afresh = i == 0 || tokens.size(1) > shape.context;
     if (afresh) std::ranges::fill(caches, Cache{});
     const int64_t unseen = afresh ? std::min(tokens.size(1), shape.context) : 1;
-    const at::Tensor features = network.features(step, tokens.narrow(1, -unseen, unseen), caches);
-    const at::Tensor logits = network.logits(features.select(1, -1));
+    const at::Tensor logits = network.logits(step, tokens.narrow(1, -unseen, unseen), caches);
     tokens = at::cat({tokens, choose(logits, draws.narrow(1, i, 1), sampling)}, 1);
   }
   return tokens.narrow(1, prompts.size(1), draws.size(1));

@@ -102,7 +102,7 @@ class Gpt : public dshost::Model {
       predict(step);
       return;
     }
-    const at::Tensor logits = network_->logits(network_->features(step, step["inputs"]));
+    const at::Tensor logits = network_->logits(step, step["inputs"]);
     const at::Tensor targets = step["targets"];
     const at::Tensor tokens = targets.ne(kIgnored).sum();
     step.loss(at::cross_entropy_loss(logits.flatten(0, 1), targets.flatten(), {},

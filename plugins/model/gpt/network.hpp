@@ -147,20 +147,17 @@ class Network {
 
   [[nodiscard]] const Shape& shape() const { return shape_; }
 
-  // The last block's output for `tokens`, which follow those in `caches`, if there is one a block.
-  at::Tensor features(const dshost::Step& step, const at::Tensor& tokens,
-                      std::span<Cache> caches = {}) {
+  // With a cache for each block, `tokens` follow those in the caches, and only the last has logits.
+  at::Tensor logits(const dshost::Step& step, const at::Tensor& tokens,
+                    std::span<Cache> caches = {}) {
     const int64_t seen = !caches.empty() && caches[0].keys.defined() ? caches[0].keys.size(2) : 0;
-    at::Tensor x = at::embedding(tokens_, tokens) + positions_.narrow(0, seen, tokens.size(1));
-    x = at::dropout(x, shape_.dropout, step.training());
+    auto [x, table] = fused::tied_embedding(tokens_, tokens);
+    x = at::dropout(x + positions_.narrow(0, seen, tokens.size(1)), shape_.dropout,
+                    step.training());
     for (size_t i = 0; i < blocks_.size(); ++i) {
       x = step.run(blocks_[i], x, caches.empty() ? nullptr : &caches[i]);
     }
-    return x;
-  }
-
-  at::Tensor logits(const at::Tensor& features) {
-    return at::linear(add_norm(ln_f_, features).normed, tokens_);
+    return at::linear(add_norm(ln_f_, caches.empty() ? x : x.select(1, -1)).normed, table);
   }
 
  private:

@@ -29,8 +29,8 @@ inline std::vector<Tokens> generate(Network& network, const dshost::Step& step,
     lasts.push_back(std::ssize(inputs) - 1);
   }
   const auto attention = std::make_shared<AttentionByDocument>(lengths, /*remembers=*/true);
-  at::Tensor features = network.features(step, on_device(inputs), on_device(places), attention)
-                            .index_select(0, on_device(lasts));
+  at::Tensor features = network.run(step, on_device(inputs), on_device(places), attention)
+                            .features.index_select(0, on_device(lasts));
   const at::Tensor head = network.head().to(compute_type(features));
 
   std::vector<Tokens> answers(prompts.size());
@@ -45,7 +45,7 @@ inline std::vector<Tokens> generate(Network& network, const dshost::Step& step,
     }
     const bool has_ended = std::ranges::none_of(is_open, std::identity());
     if (added + 1 == most || (is_alone && has_ended)) return answers;
-    features = network.features(step, chosen, on_device(lengths) + added++, attention);
+    features = network.run(step, chosen, on_device(lengths) + added++, attention).features;
   }
 }
 

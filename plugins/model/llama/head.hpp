@@ -19,11 +19,13 @@ void for_each_chunk(const at::Tensor& features, const at::Tensor& table, const a
   for (size_t i = 0; i < parts.size(); ++i) visit(parts[i], parts[i].mm(table.t()), wanted[i]);
 }
 
+inline bool has_fused_loss() {
+  return c10::Dispatcher::singleton().findSchema({"dshost::_cross_entropy", ""}).has_value();
+}
+
 // CUDA's autocast would take the softmax in 16 bits. A fused kernel widens the logits as it reads.
 inline at::Tensor summed_loss(const at::Tensor& logits, const at::Tensor& targets) {
-  const bool is_fused =
-      c10::Dispatcher::singleton().findSchema({"dshost::_cross_entropy", ""}).has_value();
-  return at::cross_entropy_loss(is_fused ? logits : logits.to(at::kFloat), targets, {},
+  return at::cross_entropy_loss(has_fused_loss() ? logits : logits.to(at::kFloat), targets, {},
                                 at::Reduction::Sum, kIgnored);
 }
 
@@ -71,6 +73,19 @@ struct HeadLoss : torch::autograd::Function<HeadLoss> {
     return torch::autograd::grad({loss}, {logits}).front();
   }
 };
+
+// Chunks cost several passes over the weight's gradient, and save little memory until the logits
+// are large, since the fused loss writes their gradient over them.
+inline at::Tensor training_loss(const at::Tensor& features, const at::Tensor& weight,
+                                const at::Tensor& targets) {
+  constexpr int64_t kMostBytesAtOnce = int64_t{2} << 30;
+  const auto bytes = features.size(0) * weight.size(0) *
+                     static_cast<int64_t>(at::elementSize(compute_type(features)));
+  if (has_fused_loss() && weight.requires_grad() && bytes <= kMostBytesAtOnce) {
+    return summed_loss(project(features, weight), targets);
+  }
+  return HeadLoss::apply(features, weight, targets);
+}
 
 struct Scores {
   at::Tensor loss;

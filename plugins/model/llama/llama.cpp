@@ -86,7 +86,7 @@ class Llama : public dshost::Model {
   void step(const dshost::Step& step) override {
     if (step.split() == Split::kPredict) return predict(step);
     const FlatBatch batch(step, method_, config());
-    at::Tensor features = network().features(step, batch.tokens, batch.positions, batch.attention);
+    auto [features, head] = network().run(step, batch.tokens, batch.positions, batch.attention);
     at::Tensor targets = batch.targets;
     const at::Tensor is_trained = targets.ne(kIgnored);
     if (method_ == Method::kDocuments) {
@@ -96,11 +96,11 @@ class Llama : public dshost::Model {
     }
     const at::Tensor count = is_trained.sum();
     if (step.training()) {
-      step.loss(HeadLoss::apply(features, network().head(), targets), count);
+      step.loss(training_loss(features, head, targets), count);
       step.metric("tokens", step["lengths"].sum(), step.size());
       return;
     }
-    const Scores scores = score(features, network().head(), targets);
+    const Scores scores = score(features, head, targets);
     step.loss(scores.loss, count);
     step.metric("accuracy", scores.correct, count);
     if (!step.filler()) totals_ += at::stack({scores.loss.to(at::kDouble), count.to(at::kDouble)});
@@ -230,7 +230,7 @@ class Llama : public dshost::Model {
     if (host().option<std::string>("output") == "logits") {
       const FlatBatch batch(step, Method::kMasked, config());
       const at::Tensor features =
-          network().features(step, batch.tokens, batch.positions, batch.attention);
+          network().run(step, batch.tokens, batch.positions, batch.attention).features;
       return step.output("logits", last_logits(features, step));
     }
     std::vector<Tokens> prompts;

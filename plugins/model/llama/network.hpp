@@ -129,16 +129,24 @@ class Network {
   [[nodiscard]] const at::Tensor& head() const { return head_; }
   [[nodiscard]] at::Device device() const { return frequencies_.device(); }
 
-  // `tokens` and `positions` are flat. Returns what the head takes, [tokens, width].
-  at::Tensor features(const dshost::Step& step, const at::Tensor& tokens,
-                      const at::Tensor& positions, std::shared_ptr<Attention> attention) {
+  struct Output {
+    at::Tensor features;  // [tokens, width]
+    at::Tensor head;      // the weight to train through
+  };
+
+  // `tokens` and `positions` are flat.
+  Output run(const dshost::Step& step, const at::Tensor& tokens, const at::Tensor& positions,
+             std::shared_ptr<Attention> attention) {
     const at::Tensor angles = positions.to(at::kFloat).unsqueeze(1) * frequencies_;
     const double amplitude = config_->rope.amplitude;
     const Pass pass{angles.cos() * amplitude, angles.sin() * amplitude, std::move(attention)};
-    at::Tensor x =
-        at::embedding(embeddings_, tokens, config_->padding_token.value_or(-1)).to(at::kFloat);
+    const int64_t padding = config_->padding_token.value_or(-1);
+    auto [x, head] = config_->is_tied
+                         ? fused::tied_embedding(embeddings_, tokens, padding)
+                         : fused::Embedded{at::embedding(embeddings_, tokens, padding), head_};
+    x = x.to(at::kFloat);
     for (dshost::Unit<Layer>& layer : layers_) x = step.run(layer, x, pass);
-    return fused::add_rms_norm(x, {}, gain_, config_->epsilon).normed;
+    return {fused::add_rms_norm(x, {}, gain_, config_->epsilon).normed, head};
   }
 
  private:

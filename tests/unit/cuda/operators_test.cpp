@@ -4,6 +4,7 @@
 #include <ATen/ops/_fused_adamw.h>
 #include <ATen/ops/cross_entropy_loss.h>
 #include <ATen/ops/full.h>
+#include <ATen/ops/rand.h>
 #include <ATen/ops/randint.h>
 
 #include <cstdlib>
@@ -236,12 +237,65 @@ TEST_F(Fused, ProductsReadTheCopiesUntilAWeightChanges) {
   call("dshost::use_copies", {Tensors{weight, bias}, copies});
   EXPECT_TRUE(output().equal(at::linear(input, copies[0], copies[1])));
   EXPECT_EQ(calls_of(output).count("aten::_to_copy"), 0);
+  const Tensor through_an_alias =
+      (Autocast(at::kBFloat16), at::linear(input, weight.detach(), bias));
+  EXPECT_TRUE(through_an_alias.equal(output()));
   call("dshost::use_copies", {Tensors{}, Tensors{}});
   EXPECT_TRUE(output().equal(own));
   call("dshost::use_copies", {Tensors{weight, bias}, copies});
   weight.detach().mul_(1);
   bias.detach().mul_(1);
   EXPECT_TRUE(output().equal(own));
+}
+
+// Token 0 is so frequent that its rows are summed in many pieces.
+Tensor skewed_tokens(const Shape& shape, int64_t vocabulary) {
+  return (at::rand(shape, at::TensorOptions(tested_device())).pow(4) * vocabulary).to(at::kLong);
+}
+
+TEST_P(EachType, ATiedEmbeddingMatches) {
+  // Tokens, the vocabulary and the width.
+  const Shapes shapes = {{1, 3, 4}, {32, 1, 8}, {33, 1, 8}, {150, 7, 12}, {40, 50, 1028}};
+  for (const Shape& shape : with_large(shapes, {{4096, 5003, 768}})) {
+    const Tensor tokens = skewed_tokens({2, shape[0]}, shape[1]);
+    for (const int64_t padding : {-1, 0}) {
+      const Layer layer = [&](const Tensors& x) {
+        const auto [rows, table] = fused::tied_embedding(x[0], tokens, padding);
+        return Tensors{rows, at::linear(x[1], table)};
+      };
+      Comparison{
+          layer, {normal({shape[1], shape[2]}), normal({5, shape[2]})}, {"dshost::_add_rows"}, type}
+          .check();
+    }
+  }
+}
+
+TEST_F(Fused, ATiedEmbeddingAddsToTheOutputLayersGradientInPlace) {
+  const auto operators = gpu::replace_operators(tested_device());
+  const auto [rows, table] =
+      fused::tied_embedding(normal({6, 8}).requires_grad_(), skewed_tokens({40}, 6));
+  const Tensor loss = at::linear(rows, table).square().sum();
+  const auto calls = calls_of([&] { loss.backward(); });
+  EXPECT_EQ(calls.count("dshost::_add_rows"), 1);
+  EXPECT_EQ(calls.count("aten::clone"), 0);
+}
+
+TEST_F(Fused, ATiedEmbeddingLeavesASharedGradientAlone) {
+  const Tensor tokens = skewed_tokens({40}, 6);
+  const Layer shares = [&](const Tensors& x) {
+    const auto [rows, table] = fused::tied_embedding(x[0], tokens);
+    return Tensors{rows, table + x[1]};
+  };
+  Comparison{shares, {normal({6, 8}), normal({6, 8})}}.check();
+  const Layer squares = [&](const Tensors& x) {
+    const auto [rows, table] = fused::tied_embedding(x[0], tokens);
+    return Tensors{at::linear(rows, table)};
+  };
+  Comparison{.layer = squares, .inputs = {normal({6, 8})}, .twice = true}.check();
+  Comparison{squares, {normal({6, 7})}}.check();
+  Comparison{[&](const Tensors& x) { return Tensors{fused::tied_embedding(x[0], tokens).rows}; },
+             {normal({6, 8})}}
+      .check();
 }
 
 Tensor targets_for(const Shape& shape) {

@@ -7,6 +7,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/cat.h>
+#include <ATen/ops/embedding.h>
 #include <ATen/ops/gelu.h>
 #include <ATen/ops/layer_norm.h>
 #include <ATen/ops/linear.h>
@@ -76,6 +77,12 @@ inline at::Tensor attention(const at::Tensor& packed, int64_t heads, double drop
       .flatten(2);
 }
 
+inline std::tuple<at::Tensor, at::Tensor> tied_embedding(const at::Tensor& table,
+                                                         const at::Tensor& tokens,
+                                                         int64_t padding) {
+  return {at::embedding(table, tokens, padding), table};
+}
+
 // Calls the operator of that name if there is one. It is looked up each time, because an
 // accelerator's operators go when it does.
 template <class Function, class... Arguments>
@@ -128,6 +135,20 @@ inline at::Tensor linear_gelu(const at::Tensor& input, const at::Tensor& weight,
                               std::string_view approximate = "none") {
   return plain::unless_defined("dshost::linear", plain::linear, input, weight, bias,
                                layout == Layout::kInOut, approximate);
+}
+
+struct Embedded {
+  at::Tensor rows;
+  // For the output layer. Backward can then add the rows' gradient to the output layer's in place.
+  at::Tensor table;
+};
+
+// An embedding whose table is also the output layer's weight. `padding` is as for at::embedding.
+inline Embedded tied_embedding(const at::Tensor& table, const at::Tensor& tokens,
+                               int64_t padding = -1) {
+  auto [rows, tied] = plain::unless_defined("dshost::tied_embedding", plain::tied_embedding, table,
+                                            tokens, padding);
+  return {std::move(rows), std::move(tied)};
 }
 
 // silu(gate) * value.

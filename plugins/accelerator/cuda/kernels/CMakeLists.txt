@@ -1,5 +1,5 @@
 # The tests compile the same sources for the CPU, with or without CUDA.
-set(names adam add column_sum cross_entropy gelu norm rotary sum_squares swiglu)
+set(names adam add add_rows column_sum cross_entropy gelu norm rotary sum_squares swiglu)
 list(TRANSFORM names REPLACE ".+" "${CMAKE_CURRENT_SOURCE_DIR}/\\0.cu" OUTPUT_VARIABLE sources)
 set_property(GLOBAL PROPERTY DSHOST_CUDA_KERNEL_SOURCES ${sources})
 if(NOT DSHOST_CUDA OR NOT TARGET LibTorch::cuda)

@@ -61,6 +61,22 @@ struct ColumnSum {
 int64_t column_sum_parts(int64_t rows, Activation activation);
 void column_sum(const ColumnSum& job);
 
+inline constexpr int kRowWidthStep = 4;
+
+// Adds rows[order[i]] to table[tokens[i]], for each i whose token is not `skipped`.
+struct RowSum {
+  const float* rows;
+  const int32_t* tokens;  // sorted
+  const int64_t* order;
+  int64_t count;
+  int width;
+  int64_t skipped;
+  float* table;
+  float* parts;  // [row_sum_parts(), width]
+};
+int64_t row_sum_parts(int64_t count);
+void add_rows(const RowSum& job);
+
 // LayerNorm if the rows are centred, and otherwise RMSNorm.
 struct NormShape {
   Type stream_type;

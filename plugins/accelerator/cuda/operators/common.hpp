@@ -38,6 +38,7 @@ struct Libraries {
 
 void add_cross_entropy(Libraries& libraries);
 void add_elementwise(Libraries& libraries);
+void add_embedding(Libraries& libraries);
 void add_linear(Libraries& libraries);
 void add_norms(Libraries& libraries);
 void add_optimizer(Libraries& libraries);

@@ -21,33 +21,34 @@ class Copies {
                   "a copy must have 16 bits, and its weight's size and device");
       // The order of a copy's elements is known only if both are contiguous.
       if (!weight.is_contiguous() || !copy.is_contiguous()) continue;
-      entries[weight.unsafeGetTensorImpl()] = {weight, copy.detach().view(weight.sizes()),
-                                               weight.const_data_ptr(), weight._version()};
+      entries[weight.const_data_ptr()] = {weight, copy.detach().view(weight.sizes()),
+                                          weight._version()};
     }
     const std::scoped_lock lock(mutex_);
     entries_.swap(entries);
   }
 
-  // Undefined if there is none of that type, or if something else has changed the weight.
+  // `weight` is contiguous, and may be an alias. Undefined if there is no copy of that type, or if
+  // something else has changed the weight.
   at::Tensor find(const at::Tensor& weight, at::ScalarType type) const {
     const std::scoped_lock lock(mutex_);
-    const auto found = entries_.find(weight.unsafeGetTensorImpl());
+    const auto found = entries_.find(weight.const_data_ptr());
     if (found == entries_.end()) return {};
     const Entry& entry = found->second;
-    const bool current = entry.version == weight._version() &&
-                         entry.data == weight.const_data_ptr() &&
+    // set_data() changes a weight's address and not its version.
+    const bool current = entry.version == entry.weight._version() &&
+                         entry.weight.const_data_ptr() == found->first &&
                          entry.copy.sizes() == weight.sizes();
     return current && entry.copy.scalar_type() == type ? entry.copy : at::Tensor();
   }
 
  private:
   struct Entry {
-    at::Tensor weight;  // held so that no other tensor gets its address
+    at::Tensor weight;
     at::Tensor copy;
-    const void* data;  // set_data() changes this and not the version
     int64_t version;
   };
-  using Entries = std::unordered_map<const c10::TensorImpl*, Entry>;
+  using Entries = std::unordered_map<const void*, Entry>;
 
   mutable std::mutex mutex_;
   Entries entries_;

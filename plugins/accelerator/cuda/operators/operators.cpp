@@ -81,6 +81,7 @@ std::shared_ptr<void> replace_operators(c10::DeviceType device) {
   const auto libraries = std::make_shared<Libraries>(device);
   add_cross_entropy(*libraries);
   add_elementwise(*libraries);
+  add_embedding(*libraries);
   add_linear(*libraries);
   add_norms(*libraries);
   add_optimizer(*libraries);
