@@ -20,9 +20,9 @@ import warnings
 from pathlib import Path
 
 import torch
-from launch import DEVICE, ON_GPU, Run
+from launch import CPU, DEVICE, ON_GPU, Run
 from networks import in_order, train
-from works import RATE, WARM_UP_STEPS, WORKS
+from works import RATE, TRAINER_OPTIONS, WARM_UP_STEPS, WORKS
 
 
 class Clock:
@@ -44,10 +44,25 @@ class Clock:
         return (self.steps - WARM_UP_STEPS) / (self.times[1] - self.times[0])
 
 
-def train_with_lightning(network, optimizer, batches, clip, clock):
+def make_trainer(name, precision):
     import lightning
+    from lightning.pytorch.plugins.environments import LightningEnvironment
 
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    arguments = {"accelerator": DEVICE, "devices": 1, "max_epochs": 1, "logger": False}
+    arguments |= {f"enable_{x}": False for x in ("progress_bar", "model_summary", "checkpointing")}
+    arguments["precision"] = {"fp32": "32-true", "bf16": "bf16-mixed"}[precision]
+    if name == "Lightning":
+        # It would otherwise start MPI, if mpi4py is installed.
+        return lightning.Trainer(plugins=[LightningEnvironment()], **arguments)
+    import dshost
+
+    return dshost.Trainer(options=TRAINER_OPTIONS[name] if ON_GPU else CPU, **arguments)
+
+
+def train_module(name, work, network, optimizer, batches, clock):
+    import lightning
+
     losses = []
 
     class Module(lightning.LightningModule):
@@ -57,29 +72,25 @@ def train_with_lightning(network, optimizer, batches, clip, clock):
 
         def training_step(self, batch):
             loss = self.network(*batch)
-            losses.append(loss.detach())
+            self.log("loss", loss)
             return loss
 
         # Its own gradient_clip_val refuses a fused optimizer in some precisions.
         def on_before_optimizer_step(self, optimizer):
-            if clip:
-                torch.nn.utils.clip_grad_norm_(self.parameters(), clip)
+            if work.clip:
+                torch.nn.utils.clip_grad_norm_(self.parameters(), work.clip)
 
-        def on_train_batch_end(self, *_):
+        def on_train_batch_end(self, outputs, *_):
+            losses.append(outputs["loss"])
             clock.tick()
 
         def configure_optimizers(self):
             return optimizer
 
-    quiet = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False}
-    # Lightning would otherwise start MPI, if mpi4py is installed.
-    quiet["plugins"] = [lightning.pytorch.plugins.environments.LightningEnvironment()]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        trainer = lightning.Trainer(
-            accelerator=DEVICE, devices=1, max_epochs=1, enable_checkpointing=False, **quiet
-        )
-        trainer.fit(Module(), torch.utils.data.DataLoader(batches, batch_size=None))
+        loader = torch.utils.data.DataLoader(batches, batch_size=None)
+        make_trainer(name, work.precision).fit(Module(), loader)
     return torch.stack(losses).tolist()
 
 
@@ -105,6 +116,7 @@ class Peer:
         self.network = work.make_network().to(self.home)
         for parameter in self.network.parameters():
             torch.nn.init.normal_(parameter, std=0.02)
+        self.uses_lightning = name == "Lightning" or name in TRAINER_OPTIONS
         self.compiles = name in ("torch.compile", "reduce-overhead")
         if self.compiles:
             mode = {"mode": name} if name == "reduce-overhead" else {}
@@ -114,8 +126,8 @@ class Peer:
         work, network = self.work, self.network.to(DEVICE)
         optimizer = torch.optim.AdamW(network.parameters(), RATE, weight_decay=0, fused=True)
         batches = in_order(self.data, work.batch_size, clock.steps)
-        if self.name == "Lightning":
-            return train_with_lightning(network, optimizer, batches, work.clip, clock)
+        if self.uses_lightning:
+            return train_module(self.name, work, network, optimizer, batches, clock)
         if self.name == "reduce-overhead":
             network = Graphed(network)
         return train(network, optimizer, batches, work.clip, work.precision, clock.tick)
@@ -127,7 +139,7 @@ class Peer:
         torch.cuda.empty_cache()
 
     def warm_up(self):
-        if self.name == "Lightning" and importlib.util.find_spec("lightning") is None:
+        if self.uses_lightning and importlib.util.find_spec("lightning") is None:
             return {"skipped": "it is not installed"}
         try:
             self.train(Clock(4))

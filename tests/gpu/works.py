@@ -13,10 +13,16 @@ TRIAL_STEPS, TRIAL_LOG_EVERY = 14, 2
 
 HEADLINE = "dshost"
 DSHOST_FLAGS = {
-    HEADLINE: ["--replay=on", "--cuda.kernels=fused"],
-    "dshost-inexact": ["--replay=on", "--cuda.kernels=fused", "--cuda.deterministic=false"],
-    "dshost-no-replay": ["--replay=off", "--cuda.kernels=fused"],
+    HEADLINE: ["--replay=on"],
+    "dshost-inexact": ["--replay=on", "--cuda.deterministic=false"],
+    "dshost-no-replay": ["--replay=off"],
     "dshost-libtorch": ["--replay=off", "--cuda.kernels=libtorch"],
+}
+# The same LightningModule as Lightning's, under dshost.Trainer with these options.
+TRAINER_OPTIONS = {
+    "Trainer": [],
+    "Trainer-replay": ["--replay=on"],
+    "Trainer-libtorch": ["--cuda.kernels=libtorch"],
 }
 
 
@@ -100,8 +106,8 @@ class LlamaWork(Work):
         return [*job, "--model.scratch", "--model.save-as=bf16"]
 
 
-SMALL = HEADLINE, "Lightning", "eager", "dshost-no-replay", "dshost-libtorch"
-LARGE = HEADLINE, "torch.compile", "dshost-inexact", "reduce-overhead", *SMALL[2:]
+SMALL = HEADLINE, "Lightning", "eager", "dshost-no-replay", "dshost-libtorch", *TRAINER_OPTIONS
+LARGE = HEADLINE, "torch.compile", "dshost-inexact", "reduce-overhead", *SMALL[1:]
 WORKS = {
     work.name: work
     for work in (
