@@ -1,4 +1,4 @@
-"""PyTorch's commonest optimizers through dshost's fused kernels, on the optimizer's own state."""
+"""PyTorch's commonest optimizers through fused kernels, on the optimizer's own state."""
 
 from typing import Any
 
@@ -52,7 +52,8 @@ def _gather(optimizer: Optimizer, group: dict[str, Any]) -> list[list[Tensor]] |
             continue
         state = optimizer.state.get(parameter) or {}
         row = (parameter, gradient, *map(state.get, keys))
-        if not parameter.is_cpu or parameter.dtype is not torch.float32 or gradient.is_sparse:
+        is_beside_the_first = not columns[0] or parameter.get_device() == columns[0][0].get_device()
+        if not is_beside_the_first or parameter.dtype is not torch.float32 or gradient.is_sparse:
             return None
         for column, tensor in zip(columns, row, strict=True):
             if not isinstance(tensor, Tensor) or not tensor.is_contiguous():
@@ -64,6 +65,11 @@ def _gather(optimizer: Optimizer, group: dict[str, Any]) -> list[list[Tensor]] |
 def _adam(group: dict[str, Any], *columns: list[Tensor]) -> None:
     parameters, gradients, firsts, seconds, steps = columns
     torch._foreach_add_(steps, 1)
+    if steps[0].is_cpu and not parameters[0].is_cpu:
+        # Only an optimizer with `fused=True` counts on the GPU, where the kernel needs the counts.
+        counts = torch.stack(steps).tolist()
+        on_device = {count: parameters[0].new_full((), count) for count in set(counts)}
+        steps = [on_device[count] for count in counts]
     kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
     kernel(
         parameters,

@@ -75,13 +75,17 @@ class Scope:
         self.batch_size = 1
 
 
+def _number(value: Tensor | float) -> float:
+    return value.item() if isinstance(value, Tensor) else value
+
+
 class Logged:
     def __init__(self, run: Context) -> None:
         self._run = run
         self._connector = run.trainer._logger_connector
         self._fields = vars(run.module)
         self._specs: dict[tuple[Any, ...], Spec] = {}
-        self._unread: list[tuple[Series, Tensor, int]] = []
+        self._unread: list[tuple[Series, Tensor | float, int]] = []
         self._metric_class: Any = run.flavour.get("core.module.Metric")
         self._settled: dict[Spec, Tensor] = {}  # what torchmetrics objects have computed
         self.scope = self.training = Scope("train")
@@ -218,13 +222,17 @@ class Logged:
             f"self.log('{name}', ...) takes one number or a metric, but was given {kind}"
         )
 
+    def fetch(self) -> None:
+        """For when the GPU has been waited for anyway. A later read would wait for the update."""
+        self._unread = [(series, _number(each), weight) for series, each, weight in self._unread]
+
     def read_batch(self, loss: float | None = None) -> None:
         """Reading a value waits for a GPU, so that is left until a batch is done."""
         # Under --invariant every rank has every value.
         reports = self._run.place.rank == 0 or not self._run.is_invariant
         is_training = self.scope.split == "train" and reports
-        for series, tensor, weight in self._unread:
-            spec, value = series.spec, tensor.item()
+        for series, logged, weight in self._unread:
+            spec, value = series.spec, _number(logged)
             if spec.epoch_name is not None and series.metric is None:
                 series.add(value, weight)
             if spec.step_name is None:

@@ -133,6 +133,8 @@ class Optimization:
             loss, lambda seeded: module.backward(seeded, *arguments, **keywords), last, share
         )
         self.last_loss = value
+        if not loss.is_cpu:
+            self._logged.fetch()
         hooks.call("on_after_backward")
 
     def _run_manually(self, batch: Any, index: int) -> dict[str, Any]:
