@@ -69,7 +69,7 @@ DSH_MANIFEST({
      "help": "Check each step for NaN now, or during the next step (late); auto is late on a GPU"},
     {"name": "replay", "type": "choice", "choices": ["auto", "on", "off"], "default": "auto",
      "alters-result": false,
-     "help": "Replay steps as CUDA graphs; auto needs --cuda.graphs, and on fails if impossible"},
+     "help": "Replay steps as CUDA graphs; auto does so where it can, and on fails otherwise"},
 
     {"name": "optim.name", "type": "string", "default": "adamw",
      "core-step": true,

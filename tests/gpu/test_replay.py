@@ -52,7 +52,8 @@ class OneRank(ReplayCase):
 
     def test_fp16_with_a_scale_that_keeps_changing(self):
         job = [*FROZEN, "--precision=fp16", "--loss-scale=16384", "--loss-scale-window=2"]
-        run = self.assert_replay_changes_no_bit(*job)
+        # The scale rises and falls in a cycle, and every seventh step has the same one.
+        run = self.assert_replay_changes_no_bit(*job, "--log-every=3")
         self.assertGreater(len(set(run.series("loss_scale"))), 1)
 
     def test_a_gpt_in_bf16(self):
@@ -80,6 +81,11 @@ class OneRank(ReplayCase):
         self.assertGreater(replayed_steps(self.fit("run", *FROZEN, ON, *signal, status=75)), 0)
         expected = self.fit("eager", *FROZEN, OFF).outcome()
         self.assertEqual(self.fit("run", *FROZEN, ON).outcome(), expected)
+
+    def test_it_needs_no_option(self):
+        run = self.fit("run", *self.larger_gpt(), "--precision=bf16", device=[])
+        self.assertGreater(replayed_steps(run), 8)
+        self.assertIn("fused kernels", run.log)
 
 
 class Fallback(ReplayCase):

@@ -32,11 +32,13 @@ at::Device device_of(const dshost::Host& host, const dsh_run& run) {
 }
 
 bool fuses_kernels(const dshost::Host& host) {
-  if (host.option<std::string>("kernels") != "fused") return false;
-  if (at::cuda::getCurrentDeviceProperties()->major < 8) {
-    throw dshost::UsageError("--cuda.kernels fused needs a GPU of compute capability 8.0 or later");
-  }
-  return true;
+  return host.option<std::string>("kernels") == "fused" &&
+         at::cuda::getCurrentDeviceProperties()->major >= 8;
+}
+
+// Captured collectives have not been tested between different GPUs.
+bool replays_by_default(const dshost::Host& host, const dsh_run& run) {
+  return host.option<std::optional<bool>>("graphs").value_or(run.world_size == 1);
 }
 
 // LibTorch reads these when a group is made.
@@ -153,7 +155,7 @@ class Cuda : public dshost::Accelerator {
   std::vector<Backend> nccl_groups_;
   at::cuda::MempoolId_t graph_memory_ = at::cuda::graph_pool_handle();
   dsh_graphs graphs_{.size = DSH_GRAPHS_SIZE,
-                     .by_default = host().option<bool>("graphs") ? 1 : 0,
+                     .by_default = replays_by_default(host(), run()) ? 1 : 0,
                      .capture = forward<&Cuda::capture>,
                      .replay = forward<&Cuda::replay>,
                      .release = [](void* /*self*/, dsh_graph* graph) { delete graph; }};
@@ -173,10 +175,10 @@ DSHOST_PLUGIN(Cuda, {
      "help": "The fraction of its GPU's memory that a rank may use; by default all"},
     {"name": "deterministic", "type": "bool", "default": true,
      "help": "Use deterministic kernels, which a bit-identical resume needs"},
-    {"name": "kernels", "type": "choice", "choices": ["fused", "libtorch"], "default": "libtorch",
-     "help": "Use dshost's fused kernels, or only LibTorch's"},
-    {"name": "graphs", "type": "bool", "default": false,
-     "help": "Let --replay auto capture steps as CUDA graphs"},
+    {"name": "kernels", "type": "choice", "choices": ["fused", "libtorch"], "default": "fused",
+     "help": "Use dshost's fused kernels, from compute capability 8.0 on, or only LibTorch's"},
+    {"name": "graphs", "type": "bool",
+     "help": "Let --replay auto capture steps as CUDA graphs; by default only on one rank"},
     {"name": "tf32", "type": "bool", "default": false, "alters-result": true,
      "help": "Let fp32 matrix multiplications and convolutions use TF32"}
   ]
