@@ -87,6 +87,16 @@ void refuse_missing_gpus(const DriverAnswer& answer) {
   }
 }
 
+// A Python program that we are a guest in may have initialised CUDA, and its child then could not.
+std::optional<int> count_gpus_if_initialised() {
+  const std::unique_ptr<void, int (*)(void*)> driver(
+      ::dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD), ::dlclose);
+  if (!driver) return std::nullopt;
+  const auto get_count = reinterpret_cast<int (*)(int*)>(::dlsym(driver.get(), "cuDeviceGetCount"));
+  int gpus = 0;
+  return get_count != nullptr && get_count(&gpus) == 0 ? std::optional(gpus) : std::nullopt;
+}
+
 // CUDA is unusable in processes forked after it was initialised, so a child asks in our place.
 int count_gpus_in_child() {
   const SharedArray<DriverAnswer> answer(1);
@@ -114,6 +124,7 @@ int count_gpus_in_child() {
 
 Machine Machine::probe() {
   return {.cores = count_cores(), .count_gpus = [count = std::make_shared<std::optional<int>>()] {
+            if (!*count) *count = count_gpus_if_initialised();
             if (!*count) *count = count_gpus_in_child();
             return **count;
           }};

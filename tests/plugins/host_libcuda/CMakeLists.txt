@@ -1,4 +1,4 @@
-add_library(host_libcuda MODULE libcuda.c)
+add_library(host_libcuda SHARED libcuda.c)
 set_target_properties(host_libcuda PROPERTIES
   OUTPUT_NAME cuda
   SUFFIX .so.1

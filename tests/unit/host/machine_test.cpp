@@ -1,5 +1,6 @@
 #include "host/plan/machine.hpp"
 
+#include <dlfcn.h>
 #include <gtest/gtest.h>
 
 #include <cstdlib>
@@ -10,6 +11,17 @@ namespace dshost::host {
 namespace {
 
 namespace fs = std::filesystem;
+
+void exit_with_the_gpus_counted_after_initialising() {
+  ::setenv("TEST_GPUS", "3", /*overwrite=*/1);
+  void* driver = ::dlopen(MOCK_DRIVER, RTLD_NOW);
+  reinterpret_cast<int (*)(unsigned)>(::dlsym(driver, "cuInit"))(0);
+  std::_Exit(Machine::probe().count_gpus());
+}
+
+TEST(Machine, CountsTheGpusInAProcessThatAlreadyUsesThem) {
+  EXPECT_EXIT(exit_with_the_gpus_counted_after_initialising(), testing::ExitedWithCode(3), "");
+}
 
 class WithoutADriver : public testing::Test {
  protected:
