@@ -255,3 +255,19 @@ def test_mpi_is_started_only_under_its_own_launcher(tmp_path):
         check=False,
     )
     assert (result.stdout, result.returncode) == ("made\n", 42), result.stderr
+
+
+def gradient_of_a_compiled_layer_after_a_fit():
+    def make():
+        model = Classifier()
+        model.head = torch.compile(model.head, backend="aot_eager")
+        return model
+
+    fit("dshost", make, max_steps=1, limit_val_batches=0)
+    layer = torch.nn.Linear(2, 1)
+    torch.compile(layer, backend="aot_eager")(torch.ones(3, 2)).sum().backward()
+    return layer.weight.grad
+
+
+def test_what_is_compiled_after_a_run_has_gradients():
+    assert_same_bits(alone(gradient_of_a_compiled_layer_after_a_fit), torch.full((1, 2), 3.0))

@@ -100,6 +100,17 @@ def test_what_cannot_be_saved_is_named(tmp_path):
     assert "self.things had changed" in (tmp_path / "logs" / "rank-0.log").read_text()
 
 
+class Scatters(Classifier):
+    def on_train_batch_start(self, *_):
+        torch.zeros(2).put_(torch.tensor([0]), torch.ones(1))
+
+
+def test_an_operation_without_a_deterministic_kernel_is_named_once(tmp_path):
+    alone(fit, "dshost", Scatters, run_dir=tmp_path, deterministic="warn")
+    assert Run(tmp_path).summary["inexact_because_of"] == ["put_"]
+    assert (tmp_path / "logs" / "rank-0.log").read_text().count("put_ has no deterministic") == 1
+
+
 class Weighted(Classifier):
     def __init__(self, factor, is_frozen):
         super().__init__(dropout=0)

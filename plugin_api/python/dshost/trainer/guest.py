@@ -184,7 +184,7 @@ def _call(order: dict[str, Any]) -> tuple[int, str]:
 
 @contextmanager
 def _process_kept(device: torch.device) -> Iterator[None]:
-    """The run may use another number of threads, and has a CUDA stream of its own."""
+    """The run may use another number of threads, and has a CUDA stream and kernels of its own."""
     threads = torch.get_num_threads()
     stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
     if stream is not None:
@@ -193,6 +193,9 @@ def _process_kept(device: torch.device) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(threads)
+        # torch.compile would still look for the run's kernels, and silently lose their gradients.
+        for operator in torch._ops.get_cached_ops():  # type: ignore[no-untyped-call]
+            operator._dispatch_cache.clear()
         if stream is not None:
             torch.cuda.synchronize(device)
             torch.cuda.set_stream(stream)

@@ -15,7 +15,7 @@ from dshost.trainer.loops.training import Training
 from dshost.trainer.origin import Origin
 from dshost.trainer.patching import patched
 from dshost.trainer.rank import Outcome, Rank, gather, place_of
-from dshost.trainer.state import generators
+from dshost.trainer.state import exactness, generators
 from dshost.trainer.state.checkpoints import Checkpoints
 from dshost.trainer.state.weights import Weights
 
@@ -131,7 +131,11 @@ class Session:
         return self._training.course() if self._training else (0, 0, 0, 0, 0)
 
     def begin(self) -> None:
+        assert self._run
         self._checkpoints.begin()
+        if self._training:
+            self._cleanup.enter_context(exactness.noting_inexact_operations(self._run))
+            exactness.note_recurrent_dropout(self._run)
 
     def train(self) -> Outcome:
         assert self._training

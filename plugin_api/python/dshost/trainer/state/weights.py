@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from dshost.errors import UsageError
 from dshost.trainer.context import Context
+from dshost.trainer.patching import patched
 from dshost.trainer.state.packing import is_storable
 from dshost.trainer.state.shards import Shards
 from dshost.trainer.state.units import Units
@@ -62,7 +63,9 @@ class Weights:
     def declare(self) -> None:
         """Collective."""
         run, rank = self._run, self._run.rank
-        if not self._is_sharded:
+        if self._is_sharded:
+            self._keep_recurrent_weights_in_place()
+        else:
             run.trainer.strategy.model_to_device()
         found = self._find()
         self._flags = [(weight.tensor, weight.tensor.requires_grad) for weight in found]
@@ -77,6 +80,12 @@ class Weights:
             rank.end_unit()
             self._unit_modules[unit] = module
         self._add([weight for weight in found if weight.unit is None], None)
+
+    def _keep_recurrent_weights_in_place(self) -> None:
+        """On a GPU they would move into a block for cuDNN, which the strategy never updates."""
+        for part in self._run.module.modules():
+            if isinstance(part, nn.RNNBase):
+                self._run.cleanup.enter_context(patched(part, flatten_parameters=lambda: None))
 
     def _find(self) -> list[Weight]:
         module = self._run.module
