@@ -123,8 +123,9 @@ def test_two_nodes_on_loopback_train_as_two_ranks(probed):
 @pytest.mark.slow
 def test_its_python_models_train_where_lightning_is_installed(bundle):
     words = [sys.executable, bundle / "run.py", "--device=cpu", "--only=tests", "-k", "test_python"]
+    words += ["-k", "Zoo.test_tied_weights"]
     result = subprocess.run(words, env=environment(), capture_output=True, text=True)
-    assert result.stdout.count("ok test_python.Trainer.") == 4, result.stdout
+    assert result.stdout.count("] ok ") == 5, result.stdout
 
 
 def test_a_choice_of_no_test_fails(bundle):

@@ -72,6 +72,12 @@ def environment():
     }
 
 
+def environment_for_python():
+    """For a process in which dshost.Trainer may run, or which imports this module."""
+    path = f"{PREFIX / 'bin'}:{Path(sys.executable).parent}:{os.environ['PATH']}"
+    return environment() | {"PATH": path, "DSHOST_TEST_DEVICE": DEVICE, "DSHOST_BUILD": str(PREFIX)}
+
+
 @dataclass
 class Run:
     directory: Path
@@ -118,10 +124,10 @@ class Run:
         }
 
 
-def run_dshost(directory, arguments, wrapper=(), variables=None, timeout=900):
-    words = [*wrapper, PREFIX / "bin/dshost", "--run-dir", directory, "--threads=1", *arguments]
+def run_dshost(directory, arguments, wrapper=(), variables=None, timeout=900, command="fit"):
+    words = [*wrapper, PREFIX / "bin/dshost", command, "--run-dir", directory, "--threads=1"]
     return subprocess.run(
-        [str(word) for word in words],
+        [str(word) for word in (*words, *arguments)],
         env=environment() | (variables or {}),
         capture_output=True,
         text=True,
@@ -131,22 +137,31 @@ def run_dshost(directory, arguments, wrapper=(), variables=None, timeout=900):
     )
 
 
-def fit(directory, *arguments, status=0, device=ON_DEVICE, wrapper=(), timeout=900):
-    result = run_dshost(directory, [*device, *arguments], wrapper, timeout=timeout)
+def fit(directory, *arguments, status=0, device=ON_DEVICE, **options):
+    result = run_dshost(directory, [*device, *arguments], **options)
     if result.returncode != status:
         raise AssertionError(f"status {result.returncode}, not {status}:\n{result.stderr}")
     return Run(Path(directory), result.stderr)
 
 
-def fit_on_two_nodes(directory, *arguments, status=0):
-    """Two ranks over NCCL on one GPU, which NCCL allows only if it takes them for two hosts."""
+def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        rendezvous = f"--rendezvous=127.0.0.1:{probe.getsockname()[1]}"
+        return probe.getsockname()[1]
+
+
+def as_another_host(rank):
+    """NCCL allows two ranks on one GPU only if it takes them for two hosts."""
+    return {"NCCL_HOSTID": f"node-{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+
+
+def fit_on_two_nodes(directory, *arguments, status=0, device=ON_DEVICE, **options):
+    """Two ranks over NCCL on one GPU."""
+    rendezvous = f"--rendezvous=127.0.0.1:{free_port()}"
 
     def run_node(rank):
         place = ["--nodes=2", f"--node-rank={rank}", "--devices=1", rendezvous]
-        nccl = {"NCCL_HOSTID": f"node-{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
-        return run_dshost(directory, [*ON_DEVICE, *place, *arguments], variables=nccl)
+        words = [*device, *place, *arguments]
+        return run_dshost(directory, words, variables=as_another_host(rank), **options)
 
     with ThreadPoolExecutor(2) as pool:
         nodes = list(pool.map(run_node, range(2)))

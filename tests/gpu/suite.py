@@ -10,7 +10,7 @@ import unittest
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from launch import HERE, PACKAGES, PREFIX, PYTHON, environment
+from launch import HERE, PACKAGES, PREFIX, PYTHON, environment, environment_for_python
 
 SKIPPED = 77
 PROGRAMS = "cuda_kernels_test", "cuda_attention_test"
@@ -47,7 +47,7 @@ def python_tests(module_name):
         method = getattr(case, case.id().rpartition(".")[2])
         return getattr(method, name, getattr(case, name, None))
 
-    script = [*PYTHON, HERE / "suite.py"]
+    script, variables = [*PYTHON, HERE / "suite.py"], environment_for_python()
     try:
         module = importlib.import_module(module_name)
     except Exception:
@@ -56,7 +56,7 @@ def python_tests(module_name):
         return
     for case in cases_in(unittest.defaultTestLoader.loadTestsFromModule(module)):
         marks = bool(mark(case, "matters_most")), mark(case, "time_limit")
-        yield Test(case.id(), [*script, case.id()], *marks)
+        yield Test(case.id(), [*script, case.id()], *marks, env=variables)
 
 
 def offer_the_dshost_package():

@@ -5,12 +5,22 @@ import unittest
 from pathlib import Path
 
 import torch
-from launch import CPU, DEVICE, ON_GPU, fit, make_images, make_tokens, matters_most
+from launch import (
+    CPU,
+    DEVICE,
+    ON_GPU,
+    fit,
+    fit_on_two_nodes,
+    make_images,
+    make_tokens,
+    matters_most,
+)
 from networks import Gpt, Mlp, Shape, in_order, train
 
 SHAPE = Shape(layers=2, width=32, heads=2, context=16, vocab=101)
 STEPS = 12
 SGD = ["--optim.name=sgd", "--optim.lr=0.05", "--optim.momentum=0.5"]
+SHARED = ["--devices=2", *(["--cuda.share"] if ON_GPU else [])]
 
 
 def needs_a_gpu(reason):
@@ -30,8 +40,16 @@ class Case(unittest.TestCase):
         self.mlp = ["fashion_mnist", "--model.data", self.folder, "--sched.name=constant", *common]
         self.mlp += ["--limit-val-batches=2"]
 
-    def fit(self, name, *arguments, **options):
+    def fit_alone(self, name, *arguments, **options):
         return fit(self.folder / name, *arguments, **options)
+
+    fit = fit_alone
+
+    def fit_on_two(self, name, *arguments, **options):
+        """Over NCCL, on two GPUs if there are two."""
+        if ON_GPU and torch.cuda.device_count() == 1:
+            return fit_on_two_nodes(self.folder / name, *arguments, **options)
+        return self.fit_alone(name, "--devices=2", *arguments, **options)
 
     def assert_close(self, actual, expected, tolerance=1e-4):
         torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance, check_device=False)
@@ -142,47 +160,59 @@ class OneRank(Case):
 
 
 class TwoRanks:
-    """Tests for each way in which ranks can talk."""
+    """Tests for each way in which ranks can talk. Their `fit` takes two ranks."""
 
-    ranks = ()
-
-    def test_every_strategy_matches_one_rank(self):
+    def assert_matches_one_rank(self, *strategies):
         job = [*self.gpt, *SGD, "--batch-size=3"]
-        expected = self.fit("single", *job)
-        for name in ("ddp", "zero1", "zero2", "zero3"):
-            with self.subTest(name):
-                self.assert_same_run(self.fit(name, *job, *self.ranks, "--plugin", name), expected)
-        offloaded = self.fit("offload", *job, *self.ranks, "--plugin=zero3", "--sharded.offload")
-        self.assert_same_run(offloaded, expected)
+        expected = self.fit_alone("single", *job)
+        for strategy in strategies:
+            with self.subTest(strategy):
+                run = self.fit(strategy, *job, "--plugin", *strategy.split())
+                self.assert_same_run(run, expected)
 
-    def test_a_resume_is_exact(self):
-        self.assert_resumes_exactly("ddp", *self.gpt, *self.ranks)
-        job = [*self.gpt, *self.ranks, "--plugin=zero3", "--precision=bf16"]
-        self.assert_resumes_exactly("zero3", *job)
+    def test_ddp_and_the_first_two_stages_match_one_rank(self):
+        self.assert_matches_one_rank("ddp", "zero1", "zero2")
+
+    def test_stage_3_and_offloading_match_one_rank(self):
+        self.assert_matches_one_rank("zero3", "zero3 --sharded.offload")
+
+    def test_a_resume_is_exact_under_ddp(self):
+        self.assert_resumes_exactly("ddp", *self.gpt, "--plugin=ddp")
+
+    def test_a_resume_is_exact_in_stage_3(self):
+        self.assert_resumes_exactly("zero3", *self.gpt, "--plugin=zero3", "--precision=bf16")
 
     def test_buffers_and_rarely_used_weights_match_one_rank(self):
         job = ["toy", "--model.extras", "--model.norm=sync", "--global-batch-size=8", *SGD]
         job += ["--max-steps=20"]
-        expected = self.fit("single", *job).summary["metrics"]
-        self.assert_close(self.fit("ddp", *job, *self.ranks).summary["metrics"], expected)
+        expected = self.fit_alone("single", *job).summary["metrics"]
+        self.assert_close(self.fit("ddp", *job, "--plugin=ddp").summary["metrics"], expected)
 
     def test_a_rank_that_hangs_ends_the_job_and_nothing_later_is_saved(self):
-        job = [*self.gpt, *self.ranks, "--plugin=ckpt", "--ckpt.every=4", "--timeout=30"]
-        job += ["--plugin=host_fault", "--host_fault.how=freeze", "--host_fault.rank=1"]
+        job = [*self.gpt, "--plugin=ddp", "--plugin=ckpt", "--ckpt.every=4", "--timeout=20"]
+        job += ["--plugin=host_fault", *self.hang, "--host_fault.rank=1"]
         run = self.fit("run", *job, "--host_fault.step=6", status=1)
         self.assertEqual(run.checkpoints, [4])
 
 
 class OverGloo(TwoRanks, Case):
-    ranks = ("--devices=2", "--cuda.share") if ON_GPU else ("--devices=2",)
+    hang = ("--host_fault.how=freeze",)
+
+    def fit(self, name, *arguments, **options):
+        return self.fit_alone(name, *SHARED, *arguments, **options)
 
 
-@unittest.skipUnless(ON_GPU and torch.cuda.device_count() > 1, "NCCL needs two GPUs")
+@unittest.skipUnless(ON_GPU, "only a GPU has NCCL")
 class OverNccl(TwoRanks, Case):
-    ranks = ("--devices=2",)
+    # Only its own node could end a rank that is frozen.
+    hang = ("--host_fault.how=dawdle", "--host_fault.seconds=25")
+
+    def fit(self, name, *arguments, **options):
+        return self.fit_on_two(name, *arguments, **options)
 
     def test_an_ordinary_step_does_not_synchronise(self):
         watch = ["--plugin=sync_debug", "--sync_debug.first=3", f"--sync_debug.last={STEPS - 1}"]
+        watch += ["--log-every=100", "--replay=off"]
         for name in ("ddp", "zero2", "zero3"):
             with self.subTest(name):
-                self.fit(name, *self.gpt, *self.ranks, *watch, "--log-every=100", "--plugin", name)
+                self.fit(name, *self.gpt, *watch, "--plugin", name)

@@ -194,7 +194,7 @@ def _process_kept(device: torch.device) -> Iterator[None]:
     finally:
         torch.set_num_threads(threads)
         # torch.compile would still look for the run's kernels, and silently lose their gradients.
-        for operator in torch._ops.get_cached_ops():  # type: ignore[no-untyped-call]
+        for operator in torch._ops.get_cached_ops():
             operator._dispatch_cache.clear()
         if stream is not None:
             torch.cuda.synchronize(device)
