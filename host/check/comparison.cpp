@@ -4,7 +4,6 @@
 #include <fstream>
 #include <optional>
 #include <set>
-#include <sstream>
 
 #include "core/store/layout.hpp"
 #include "host/check/verdict.hpp"
@@ -49,17 +48,12 @@ Names compare_histories(History first, History second, const Names& ignored) {
 
 Differences compare_checkpoints(const store::Checkpoint& first, const store::Checkpoint& second,
                                 const std::string& scope, const Names& ignored) {
-  std::stringstream lines;
-  print_differences(first, second, lines);
   const std::string step = "step " + std::to_string(first.info().step) + ": ";
   Differences found;
-  for (std::string line; std::getline(lines, line);) {
-    // "tensor NAME: ..." or "file NAME: ..."
-    const size_t start = line.find(' ') + 1;
-    const std::string name = line.substr(start, line.rfind(": ") - start);
-    const std::optional<std::string> key = own_key(name, scope);
-    if (contains(ignored, key.value_or(name))) continue;
-    (key ? found.state : found.rest).push_back(step + line);
+  for (const Difference& difference : find_differences(first, second)) {
+    const std::optional<std::string> key = own_key(difference.name, scope);
+    if (contains(ignored, key.value_or(difference.name))) continue;
+    (key ? found.state : found.rest).push_back(step + difference.text());
   }
   return found;
 }

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <dshost/sdk/host.hpp>
 #include <dshost/sdk/safetensors.hpp>
-#include <sstream>
 
 #include "core/store/layout.hpp"
 #include "core/store/tensor_writer.hpp"
@@ -65,13 +64,13 @@ int diff(const fs::path& first_path, const fs::path& second_path, std::ostream& 
   const store::Checkpoint second = open_newest(second_path);
   first.verify();
   second.verify();
-  std::ostringstream lines;
-  if (print_differences(first, second, lines) == 0) {
+  const std::vector<Difference> differences = find_differences(first, second);
+  if (differences.empty()) {
     out << "no differences\n";
     return 0;
   }
-  const bool weights_differ = ("\n" + lines.str()).find("\ntensor model/") != std::string::npos;
-  out << lines.str() << (weights_differ ? "" : "the weights are equal\n");
+  for (const Difference& difference : differences) out << difference.text() << '\n';
+  if (std::ranges::none_of(differences, &Difference::is_weight)) out << "the weights are equal\n";
   return 1;
 }
 

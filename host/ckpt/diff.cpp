@@ -1,7 +1,6 @@
 #include "host/ckpt/diff.hpp"
 
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <cmath>
 #include <cstring>
@@ -9,12 +8,14 @@
 #include <sstream>
 
 #include "core/store/layout.hpp"
+#include "host/base/text.hpp"
 
 namespace dshost::host {
 namespace {
 
 using nlohmann::json;
-using Facts = std::map<std::string, std::string>;
+using Subject = std::pair<std::string, std::string>;  // a Difference's kind and name
+using Facts = std::map<Subject, std::string>;
 
 // Its 64-bit significand holds any integer, so that neighbouring ones differ.
 using Number = long double;
@@ -91,43 +92,44 @@ std::string compare_values(const store::TensorSet& first, const store::TensorSet
   return text.str();
 }
 
-void add_leaves(const std::string& name, const json& value, Facts& facts) {
+void add_leaves(const Subject& subject, const json& value, Facts& facts) {
   if (!value.is_object()) {
-    facts[name] = value.dump();
+    facts[subject] = value.dump();
     return;
   }
+  const auto& [kind, name] = subject;
   for (const auto& [key, member] : value.get_ref<const json::object_t&>()) {
-    add_leaves(name + (name.find(' ') == std::string::npos ? " " : ".") + key, member, facts);
+    add_leaves({kind, scoped(name, key)}, member, facts);
   }
 }
 
 // What differs even between equal runs: where they are, their timings, and what plugins say does.
-bool is_incidental(const std::string& name) {
-  constexpr std::array kPrefixes{"progress last_metrics", "progress step_values",
-                                 "tensor incidental/"};
-  return name == "setting run-dir" || std::ranges::any_of(kPrefixes, [&](const char* prefix) {
-           return name.starts_with(prefix);
-         });
+bool is_incidental(const Subject& subject) {
+  const auto& [kind, name] = subject;
+  if (kind == "setting") return name == "run-dir";
+  if (kind == "tensor") return name.starts_with("incidental/");
+  return kind == "progress" &&
+         (name.starts_with("last_metrics") || name.starts_with("step_values"));
 }
 
-// Everything but the tensors' values, as text by name.
+// Everything but the tensors' values, as text.
 Facts gather_facts(const store::Checkpoint& checkpoint) {
   const store::CheckpointInfo& info = checkpoint.info();
-  Facts facts{{"progress step", std::to_string(info.step)},
-              {"progress epoch", std::to_string(info.epoch)},
-              {"setting ranks", std::to_string(info.world_size)}};
+  Facts facts{{{"progress", "step"}, std::to_string(info.step)},
+              {{"progress", "epoch"}, std::to_string(info.epoch)},
+              {{"setting", "ranks"}, std::to_string(info.world_size)}};
   // The rest of the loop's record repeats the settings.
-  if (info.loop.contains("state")) add_leaves("progress", info.loop["state"], facts);
-  add_leaves("setting", info.settings, facts);
+  if (info.loop.contains("state")) add_leaves({"progress", ""}, info.loop["state"], facts);
+  add_leaves({"setting", ""}, info.settings, facts);
   for (const store::FileReceipt& file : checkpoint.files()) {
     if (file.name.starts_with(store::kAttachmentPrefix)) {
-      facts["file " + file.name] = std::to_string(file.size) + " bytes, xxh3 " + file.checksum;
+      facts[{"file", file.name}] = std::to_string(file.size) + " bytes, xxh3 " + file.checksum;
     }
   }
   for (const std::string& section : checkpoint.section_names()) {
     const store::TensorSet set = checkpoint.section(section);
     for (const auto& [name, tensor] : set.tensors()) {
-      facts["tensor " + section + "/" + name] =
+      facts[{"tensor", section + "/" + name}] =
           tensor.dtype + " " + safetensors::shape_text(tensor.shape);
     }
   }
@@ -137,33 +139,29 @@ Facts gather_facts(const store::Checkpoint& checkpoint) {
 
 }  // namespace
 
-int64_t print_differences(const store::Checkpoint& first, const store::Checkpoint& second,
-                          std::ostream& out) {
-  int64_t count = 0;
-  const auto report = [&](const std::string& name, const std::string& difference) {
-    out << name << ": " << difference << '\n';
-    ++count;
-  };
-
+std::vector<Difference> find_differences(const store::Checkpoint& first,
+                                         const store::Checkpoint& second) {
+  std::vector<Difference> found;
   Facts before = gather_facts(first);
   Facts after = gather_facts(second);
-  for (const auto& [name, value] : before) after.try_emplace(name, "absent");
-  for (const auto& [name, value] : after) {
-    const std::string& earlier = before.try_emplace(name, "absent").first->second;
-    if (earlier != value) report(name, earlier + " -> " + value);
+  for (const auto& [subject, value] : before) after.try_emplace(subject, "absent");
+  for (const auto& [subject, value] : after) {
+    const std::string& earlier = before.try_emplace(subject, "absent").first->second;
+    if (earlier != value)
+      found.push_back({subject.first, subject.second, earlier + " -> " + value});
   }
 
   for (const std::string& section : first.section_names()) {
     const store::TensorSet left = first.section(section);
     const store::TensorSet right = second.section(section);
     for (const auto& [name, tensor] : left.tensors()) {
-      const std::string label = "tensor " + section + "/" + name;
-      if (is_incidental(label) || before.at(label) != after.at(label)) continue;
-      const std::string difference = compare_values(left, right, name);
-      if (!difference.empty()) report(label, difference);
+      const Subject subject{"tensor", section + "/" + name};
+      if (is_incidental(subject) || before.at(subject) != after.at(subject)) continue;
+      const std::string change = compare_values(left, right, name);
+      if (!change.empty()) found.push_back({subject.first, subject.second, change});
     }
   }
-  return count;
+  return found;
 }
 
 }  // namespace dshost::host
