@@ -100,7 +100,7 @@ std::string parting_text(const Run& first, const json& parting) {
   std::string text = printable(first.path.string() + " and " + text_in(parting, "path"));
   if (step) {
     text +=
-        " part at step " + grouped(*step) +
+        " first differ at step " + grouped(*step) +
         (equal ? "; they were equal at step " + grouped(*equal) : ", the first that both logged");
   } else {
     text +=
@@ -114,7 +114,8 @@ std::string parting_text(const Run& first, const json& parting) {
   }
   text += table(rows, "  ");
   if (parting["same_weights"] == true) text += "Their weights are the same.\n";
-  if (parting["same_weights"] == false && !step) text += "Their weights differ all the same.\n";
+  if (parting["same_weights"] == false && !step)
+    text += "Their weights differ, although their metrics do not.\n";
   return text;
 }
 
@@ -142,7 +143,7 @@ std::string comparison_text(const std::vector<Run>& runs, const SideBySide& sett
   add_section(rows, "latest", side_by_side(latest),
               [](const json& value) { return number(value); });
   add_section(rows, "best", side_by_side(best), [](const json& point) {
-    return number(point["value"]) + " at " + grouped(point["step"]);
+    return number(point["value"]) + " at step " + grouped(point["step"]);
   });
   std::string text = table(rows) + "\n";
   if (settings.empty()) text += "No recorded setting differs.\n";
@@ -163,7 +164,8 @@ std::string compare_runs(const CommandLine& line) {
   }
   std::vector<std::filesystem::path> paths;
   for (const std::string& operand : line.operands) paths.push_back(require_run(operand));
-  const std::vector<Run> runs = read_runs(paths, LifeProbe(kSkewInTables));
+  std::vector<Run> runs = read_runs(paths, LifeProbe(kSkewInTables));
+  mark_queued(runs);
 
   const SideBySide settings = differing_settings(runs);
   std::vector<json> best;

@@ -74,7 +74,8 @@ Resuming resume_by_script(const Run& run) {
   if (!finds_it) {
     append(options, {"--run-dir", directory});
     resuming.notes.emplace_back(
-        "if the script fits several models, give this one's Trainer that run_dir instead");
+        "if the script calls fit more than once, leave out --run-dir, and pass that folder as "
+        "run_dir to this run's Trainer");
   }
   if (std::ranges::any_of(words,
                           [](auto& word) { return word.find(kHiddenSecret) != word.npos; })) {
@@ -100,7 +101,7 @@ Resuming how_to_resume(const Run& run, const std::string& program) {
     resuming.notes.push_back("add " + join(secrets, " and ") + ", since secrets are not recorded");
   }
   if (const std::string starter = text_in(run.invocation, "started_by"); !starter.empty()) {
-    resuming.notes.push_back("start it with " + starter + " as before, when it had " +
+    resuming.notes.push_back("start it with " + starter + " again; last time it had " +
                              std::to_string(count_in(run.invocation, "processes").value_or(0)) +
                              " processes");
   }

@@ -20,6 +20,7 @@ namespace fs = std::filesystem;
 // On a network file system the time goes into waiting, so this need not follow the cores.
 constexpr size_t kThreads = 8;
 constexpr int64_t kLogEnd = 1 << 14;
+constexpr std::chrono::milliseconds kPatienceInTables{700};
 
 void for_each_index(size_t count, const std::function<void(size_t)>& work) {
   std::atomic<size_t> next = 0;
@@ -79,7 +80,7 @@ std::string explain_stop(const Run& run) {
 std::string explain_running(const Run& run) {
   const auto& [life, holder, pulse, renewed_at, text] = run.liveness;
   if (life == Life::kPaused) return holder + " is paused, by Ctrl-Z or SIGSTOP";
-  if (!pulse) return holder + " is at work";
+  if (!pulse) return holder + " is running it";
   return holder + " is " + pulse->activity;
 }
 
@@ -92,7 +93,7 @@ std::string explain_death(const Run& run) {
   if (run.liveness.life == Life::kGone) {
     return holder + " was killed before it could save, as by SIGKILL or for lack of memory";
   }
-  return "no process is at work here, and the last one left no summary";
+  return "no process is running it, and the last one ended without writing summary.json";
 }
 
 std::pair<State, std::string> judge(const Run& run) {
@@ -108,7 +109,8 @@ std::pair<State, std::string> judge(const Run& run) {
     std::string error = text_in(run.trial, "error");
     if (error.empty()) error = last_error_in(end_of_log(run));
     if (!error.empty()) return {State::kFailed, "it could not start: " + error};
-    if (text_in(run.trial, "state") == "waiting") return {State::kStopped, "it waits for its turn"};
+    if (text_in(run.trial, "state") == "waiting")
+      return {State::kStopped, "the search has not started it yet"};
   }
   return {State::kDead, explain_death(run)};
 }
@@ -256,6 +258,18 @@ std::vector<Run> read_runs(const std::vector<fs::path>& paths, const LifeProbe& 
     if (now.text != glances[index].text) runs[index] = read_run(paths[index], std::move(now));
   });
   return runs;
+}
+
+void mark_queued(std::vector<Run>& runs) {
+  std::vector<json> recorded;
+  recorded.reserve(runs.size());
+  for (const Run& run : runs) {
+    recorded.push_back(run.is_interrupted() ? member(run.invocation, "slurm") : json());
+  }
+  const std::vector<json> jobs = ask_about_jobs(recorded, kPatienceInTables);
+  for (size_t index = 0; index < runs.size(); ++index) {
+    if (is_queued(jobs[index])) runs[index].state = State::kQueued;
+  }
 }
 
 }  // namespace dshost::host::status

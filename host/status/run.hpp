@@ -7,10 +7,10 @@
 
 namespace dshost::host::status {
 
-enum class State : uint8_t { kRunning, kStopped, kFinished, kFailed, kDead, kUnknown };
+enum class State : uint8_t { kRunning, kQueued, kStopped, kFinished, kFailed, kDead, kUnknown };
 // In the same order.
 inline Names state_names() {
-  return {"running", "stopped", "finished", "failed", "dead", "unknown"};
+  return {"running", "queued", "stopped", "finished", "failed", "dead", "unknown"};
 }
 inline std::string name_of(State state) { return state_names().at(static_cast<size_t>(state)); }
 
@@ -36,6 +36,10 @@ struct Run {
   std::optional<double> changed_at;
   Metrics metrics;  // the latest, with those of a finished `dshost test`
 
+  // Whether it has ended before its last step, so that another start would resume it.
+  [[nodiscard]] bool is_interrupted() const {
+    return state != State::kRunning && state != State::kFinished;
+  }
   [[nodiscard]] std::string model() const;
   [[nodiscard]] std::optional<double> seconds_left() const;
   // config.json, and the hyperparameters of a dshost.Trainer.
@@ -48,6 +52,10 @@ struct Run {
 
 // A damaged run is read as far as it can be, and never throws.
 std::vector<Run> read_runs(const std::vector<std::filesystem::path>& paths, const LifeProbe& probe);
+
+// Makes kQueued of those that SLURM will start again. It waits for squeue only as long as a table
+// can afford.
+void mark_queued(std::vector<Run>& runs);
 
 // By how much the clocks of a cluster may disagree. A wrong time zone makes it hours. A table,
 // which should not wait for every run that died today, allows for less.

@@ -160,7 +160,7 @@ Names listed(const CommandLine& line, const std::string& flag) {
 void keep_states(std::vector<Run>& runs, const Names& states) {
   for (const std::string& state : states) {
     if (contains(state_names(), state)) continue;
-    throw UsageError("--state: " + quote(state) + " is no state" +
+    throw UsageError("--state: " + quote(state) + " is not a state" +
                      suggest(state, state_names(), "; use " + either(state_names())));
   }
   if (states.empty()) return;
@@ -182,6 +182,7 @@ fs::path choose_root(const CommandLine& line) {
 std::string list_runs(const CommandLine& line) {
   const fs::path root = choose_root(line);
   std::vector<Run> runs = read_runs(find_runs(root), LifeProbe(kSkewInTables));
+  mark_queued(runs);
   const Names keys = listed(line, "sort");
   Names wanted = listed(line, "column");
   append(wanted, keys);

@@ -19,6 +19,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr std::chrono::seconds kPatienceWithSqueue{3};
+
 // A model with several losses has no plain train/loss.
 std::string choose_curve(const Run& run) {
   if (run.metrics.contains("train/loss")) return "train/loss";
@@ -61,12 +63,12 @@ json describe_evaluations(const Run& run, const LifeProbe& probe) {
 }
 
 json describe_resuming(const Run& run, const json& report, const std::string& program) {
-  if (run.state == State::kRunning || run.state == State::kFinished) return nullptr;
+  if (!run.is_interrupted()) return nullptr;
   Resuming resuming = how_to_resume(run, program);
-  if (text_in(report["slurm"], "state") == "PENDING") {
+  if (run.state == State::kQueued) {
     resuming.notes.insert(resuming.notes.begin(),
-                          "its job is in the queue again, and will resume it without your help; "
-                          "what follows is only for when you cancel that job");
+                          "its job is in the queue again and will resume it, so use this only if "
+                          "you cancel that job");
   }
   json from;
   for (const json& checkpoint : report["checkpoints"]) {
@@ -75,7 +77,16 @@ json describe_resuming(const Run& run, const json& report, const std::string& pr
   return {{"command", or_null(resuming.command)}, {"from_step", from}, {"notes", resuming.notes}};
 }
 
-json describe_run(const Run& run, const Digest& digest, const LifeProbe& probe,
+json describe_job(const Run& run) {
+  // A new start that has not yet accepted the directory has left no record of its job.
+  if (run.state == State::kRunning && text_in(run.invocation, "holder") != run.liveness.holder) {
+    return nullptr;
+  }
+  return ask_about_jobs(std::vector(1, member(run.invocation, "slurm")), kPatienceWithSqueue)
+      .front();
+}
+
+json describe_run(const Run& run, const json& job, const Digest& digest, const LifeProbe& probe,
                   const std::string& program) {
   json report = run.describe();
   report["best"] = json::object();
@@ -92,10 +103,7 @@ json describe_run(const Run& run, const Digest& digest, const LifeProbe& probe,
   report["ranks"] = or_null(count_in(run.invocation, "ranks"));
   report["checkpoints"] = describe_checkpoints(run);
   report["evaluations"] = describe_evaluations(run, probe);
-  // A new start that has not yet accepted the directory has left no record of its job.
-  const bool is_stale =
-      run.state == State::kRunning && text_in(run.invocation, "holder") != run.liveness.holder;
-  report["slurm"] = is_stale ? json() : ask_about_job(member(run.invocation, "slurm"));
+  report["slurm"] = job;
   report["resume"] = describe_resuming(run, report, program);
   return report;
 }
@@ -138,11 +146,13 @@ std::string show_status(const std::string& program, const CommandLine& line) {
   const std::string& given = line.operands.front();
   if (is_search(given)) return show_search(require_folder(given), probe, line.has("json"));
 
-  const Run run = std::move(read_runs({require_run(given)}, probe).front());
+  Run run = std::move(read_runs({require_run(given)}, probe).front());
+  const json job = describe_job(run);
+  if (run.is_interrupted() && is_queued(job)) run.state = State::kQueued;
   const std::string curve = line.has("plot") ? line.values("plot").back() : choose_curve(run);
   const Digest digest = digest_history(InputFile(run.path / kHistoryFile), curve);
   if (line.has("plot")) warn_if_unknown(digest, curve);
-  const json report = describe_run(run, digest, probe, program);
+  const json report = describe_run(run, job, digest, probe, program);
   return line.has("json") ? json_text(report) : status_text(report, plot(curve, digest.curve));
 }
 

@@ -39,7 +39,7 @@ std::string state_text(const json& report) {
   std::string when;
   if (state == "running" && started_at && report["seconds_since_step"].is_number()) {
     when = ", started " + ago(*started_at);
-  } else if (state == "dead" && changed_at) {
+  } else if ((state == "dead" || state == "queued") && changed_at) {
     when = ", last seen " + ago(*changed_at);
   } else if (state != "running" && state != "unknown" && changed_at) {
     when = " " + ago(*changed_at);
@@ -50,7 +50,7 @@ std::string state_text(const json& report) {
 std::string step_text(const json& report) {
   const auto step = count_in(report, "step");
   if (!step) return "";
-  if (report["command"] != "fit") return "the weights of step " + grouped(*step);
+  if (report["command"] != "fit") return "it uses the weights of step " + grouped(*step);
   std::string text = grouped(*step);
   if (const auto planned = count_in(report, "planned_steps"); planned > step) {
     const double share = static_cast<double>(*step) / static_cast<double>(*planned);
@@ -86,8 +86,7 @@ std::string job_text(const json& job) {
   if (job.is_null()) return "";
   const std::string id = job["id"];
   const std::string state = text_in(job, "state");
-  if (state.empty())
-    return id + ", of which squeue says nothing; see `sacct -j " + shell_word(id) + "`";
+  if (state.empty()) return id + " is not listed by squeue; see `sacct -j " + shell_word(id) + "`";
   std::string text = id + " is " + state;
   if (job["reason"].is_string()) text += " (" + text_in(job, "reason") + ")";
   if (job["nodes"].is_string()) text += " on " + text_in(job, "nodes");
@@ -120,7 +119,8 @@ std::string evaluations_text(const json& evaluations) {
   std::string text;
   for (const json& each : evaluations) {
     Names parts{text_in(each, "state")};
-    if (const auto step = count_in(each, "step")) parts[0] += ", with step " + grouped(*step);
+    if (const auto step = count_in(each, "step"))
+      parts[0] += ", with the weights of step " + grouped(*step);
     for (const auto& [name, value] : each["metrics"].items()) {
       parts.push_back(name + " " + number(value));
     }
@@ -131,7 +131,8 @@ std::string evaluations_text(const json& evaluations) {
 
 std::string metrics_text(const json& report) {
   const bool has_best = !report["best"].empty();
-  const std::string best_title = report["best_is_sampled"] == true ? "best of a sample" : "best";
+  const std::string best_title =
+      report["best_is_sampled"] == true ? "best (of sampled rows)" : "best";
   std::vector<Names> rows{{"metric", "latest", has_best ? best_title : ""}};
   for (const auto& [name, value] : report["metrics"].items()) {
     // `evaluations_text` has shown these, with the step that they belong to.

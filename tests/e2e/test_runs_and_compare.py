@@ -54,6 +54,31 @@ def test_runs_are_found_at_any_depth_sorted_and_filtered(runs):
     assert [*first[:4], first[6]] == ["runs/deep/er/fast", "toy", "stopped", "8/12", "0.1"]
 
 
+def test_one_call_of_squeue_finds_the_queued_runs_and_a_slow_one_is_given_up(runs, tmp_path):
+    jobs = {"array": "7_2", "foreign": "8", "forgotten": "9", "garbled": "x", "requeued": "10"}
+    for name, job in (jobs | {"finished": "10"}).items():
+        source = "a" if name == "finished" else "deep/er/fast"
+        record = shutil.copytree(runs / source, tmp_path / name) / "logs/invocation.json"
+        slurm = {"slurm": {"id": job, "user": "ada"}}
+        record.write_text(json.dumps(json.loads(record.read_text()) | slurm))
+    squeue = tmp_path / "squeue"
+    squeue.write_text(
+        '#!/bin/sh\necho "$@" >> calls\n'
+        "echo '7_2|12|ada|PENDING\n8|8|bob|PENDING\n10|10|ada|REQUEUED'\n"
+    )
+    squeue.chmod(0o755)
+    where = {"cwd": tmp_path, "env": {"PATH": f"{tmp_path}:{os.environ['PATH']}"}}
+    queued = report("runs", "--state=queued", **where)
+    assert [run["path"] for run in queued] == ["./array", "./requeued"]
+    (call,) = (tmp_path / "calls").read_text().splitlines()
+    assert "--jobs=10,7_2,8,9" in call.split()
+
+    squeue.write_text("#!/bin/sh\nexec sleep 600\n")
+    listing = dshost("runs", **where)
+    assert "squeue did not answer" in listing.stderr
+    assert listing.stdout.count("stopped") == len(jobs)
+
+
 def test_damaged_runs_do_not_spoil_the_table(runs, tmp_path):
     wrong_types = {"status": 3, "step": "x", "metrics": [1], "model": {}, "script": {"words": 1}}
     damage = {
@@ -93,7 +118,7 @@ def test_compare_gives_the_settings_that_differ_and_the_step_at_which_runs_part(
 
     text = dshost("compare", "a", "late", cwd=runs).stdout
     assert ["optim.lr", "0.01", "0.002"] in map(str.split, text.splitlines())
-    assert "a and late part at step 7; they were equal at step 6." in text
+    assert "a and late first differ at step 7; they were equal at step 6." in text
 
 
 def test_the_last_bit_parts_two_runs_and_nan_on_both_sides_does_not(runs, tmp_path):
@@ -105,7 +130,7 @@ def test_the_last_bit_parts_two_runs_and_nan_on_both_sides_does_not(runs, tmp_pa
             print(json.dumps({"step": 13, "epoch": 2, "train/loss": None, name: 1}), file=history)
             print(json.dumps({"step": 14, "epoch": 2, "train/loss": loss}), file=history)
     text = dshost("compare", "a", "b", cwd=tmp_path).stdout
-    assert "part at step 14; they were equal at step 13" in text
+    assert "first differ at step 14; they were equal at step 13" in text
     assert "0.1 and 0.10000000000000002" in text
     assert "model.hub-token" in text
     assert "hunter2" not in text
