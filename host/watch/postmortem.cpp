@@ -65,11 +65,19 @@ std::string name_the_silent(const std::vector<RankEnd>& ends) {
   return lines;
 }
 
+// The command is at fault, so where the rank was is of no help. Its number is, if rank 0 has not
+// made the same complaint, as when a file is missing on one node.
+Failure explain_usage(const RankEnd& cause, const std::vector<RankEnd>& ends) {
+  const bool is_common = std::ranges::any_of(
+      ends, [&](const RankEnd& end) { return end.rank == 0 && end.failure == cause.failure; });
+  return {cause.rank, kExitUsage, (is_common ? "" : "on " + name(cause) + ": ") + cause.failure};
+}
+
 Failure explain_recorded(const RankEnd& cause, const std::vector<RankEnd>& ends) {
-  const bool is_usage = cause.signal == 0 && cause.exit_status == kExitUsage;
-  Failure failure{cause.rank, is_usage ? kExitUsage : kExitFailed,
+  if (cause.signal == 0 && cause.exit_status == kExitUsage) return explain_usage(cause, ends);
+  Failure failure{cause.rank, kExitFailed,
                   name(cause) + " failed " + whereabouts(cause) + ": " + cause.failure};
-  if (!is_usage && (was_waiting(cause) || timed_out(cause))) {
+  if (was_waiting(cause) || timed_out(cause)) {
     failure.blame = Blame::kOthers;
     failure.report += name_the_silent(ends);
   }

@@ -21,6 +21,14 @@ TEST(RootCause, IsTheEarliestFailureNotTheFirstExit) {
   EXPECT_EQ(cause->exit_status, kExitUsage);
 }
 
+TEST(RootCause, OfBadUsageNamesItsRankOnlyIfRankZeroDidNotShareIt) {
+  RankEnd leader = failed(0, 20, kExitUsage);
+  RankEnd other = failed(1, 10, kExitUsage);
+  leader.failure = other.failure = "no tea";
+  EXPECT_EQ(find_root_cause({other, leader})->report, "no tea");
+  EXPECT_EQ(find_root_cause({other, failed(0, 20)})->report, "on rank 1: no tea");
+}
+
 TEST(RootCause, IsACrashBeforeAnyRecordedFailure) {
   EXPECT_EQ(find_root_cause({failed(0, 1), {.rank = 1, .signal = SIGSEGV}})->rank, 1);
 }
