@@ -26,8 +26,9 @@ bool is_required(const std::string& key, const Manifest& model) {
 PluginRef packed_plugin(const fs::path& file, const Registry& registry) {
   PluginRef plugin = registry.find(file);
   if (plugin->problem.empty()) return plugin;
-  throw UsageError(plugin->problem + ". `dshost pack " + shell_quote(file.parent_path().string()) +
-                   " --model FILE -o DIR` packs the same weights with another build of the model");
+  throw UsageError(plugin->problem + ". Rebuild the model, and pack these weights with the new " +
+                   "FILE.so by `dshost pack " + shell_quote(file.parent_path().string()) +
+                   " --model FILE.so -o DIR`");
 }
 
 Layer layer_of(const json& pack, const fs::path& folder, const Manifest& model,
@@ -77,25 +78,26 @@ void add_own_files(const json& pack, const fs::path& folder, size_t level, bool 
 
 }  // namespace
 
-void open_packed_model(Layers& layers, const Registry& registry, bool trains) {
+json open_packed_model(Layers& layers, const Registry& registry, bool trains) {
   size_t level = layers.top();
   while (level > 0 && !layers[level].model) --level;
   std::optional<std::string>& given = layers[level].model;
-  if (!given || given->empty()) return;
+  if (!given || given->empty()) return nullptr;
   const fs::path folder = layers[level].path("model", *given);
-  if (!store::is_pack(folder)) return;
+  if (!store::is_pack(folder)) return nullptr;
   // The working directory must not supply code in place of an installed plugin.
   if (!registry.is_path(*given) && registry.find(*given)) {
-    report(DSH_LOG_WARNING, quote(*given) + " is taken for the installed plugin; for the packed " +
-                                "model in the folder of that name, write ./" + *given);
-    return;
+    report(DSH_LOG_WARNING, quote(*given) + " is both an installed plugin and a packed model's " +
+                                "folder. The plugin is used; to use the folder, write ./" + *given);
+    return nullptr;
   }
-  const json pack = store::read_pack(folder);
+  json pack = store::read_pack(folder);
   store::verify_pack(folder, pack);
   given = folder / pack.at("model").at("file").get<std::string>();
   Layer settings = layer_of(pack, folder, packed_plugin(*given, registry)->manifest, layers);
   add_own_files(pack, folder, level, trains, layers);
   layers.add_file_below(std::move(settings));
+  return pack;
 }
 
 }  // namespace dshost::host

@@ -4,7 +4,6 @@
 #include <dshost/run.h>
 #include <link.h>
 
-#include <dshost/sdk/mapped_file.hpp>
 #include <map>
 
 #include "core/store/pack.hpp"
@@ -38,8 +37,9 @@ Installation find_installation() {
   return installation;
 }
 
-// From the folder and the caller's settings alone: no site's defaults, and no search path.
-Plan plan_calls(const fs::path& folder, const Names& settings) {
+// From the folder and the caller's settings alone: no site's defaults, and no search path. It
+// puts the folder's pack.json into `pack`.
+Plan plan_calls(const fs::path& folder, const Names& settings, json& pack) {
   if (!store::is_pack(folder)) {
     throw UsageError(folder.string() +
                      (fs::exists(folder) ? " is not a packed model" : " does not exist") +
@@ -63,7 +63,7 @@ Plan plan_calls(const fs::path& folder, const Names& settings) {
   Request request{.line = {.command = "predict"},
                   .layers = Layers({std::move(defaults)}, std::move(flags)),
                   .registry = Registry::scan(installation.core, {installation.plugins})};
-  open_packed_model(request.layers, request.registry, /*trains=*/false);
+  pack = open_packed_model(request.layers, request.registry, /*trains=*/false);
   Plan plan = make_plan(request, Machine::probe());
   if (plan.plugins.front().manifest().name != kCpuAccelerator) {
     throw UsageError("this library runs models on the CPU only; `dshost predict` can use a GPU");
@@ -71,14 +71,20 @@ Plan plan_calls(const fs::path& folder, const Names& settings) {
   return plan;
 }
 
+// The folder's files have just been verified against the checksums in `pack`.
+std::string hash_in(const json& pack, const PluginFile& file) {
+  const bool is_packed_library = file.manifest.kind == Kind::kModel && !file.model_file;
+  if (!is_packed_library) return hash_of_build(file);
+  return pack.at("files").at(pack.at("model").at("file").get<std::string>()).at("xxh3");
+}
+
 // The loader takes a path that it knows for the library that it has, though a newer model may have
 // taken the folder's place. So each further build at one path gets another spelling of it.
-Choice under_a_fresh_name(Choice choice) {
+Choice under_a_fresh_name(Choice choice, const std::string& hash) {
   static std::map<fs::path, Names> builds_by_path;
   PluginFile file = *choice.file;
   if (file.model_file) return choice;
   Names& builds = builds_by_path[file.path];
-  const std::string hash = hash_of_build(file);
   if (!contains(builds, hash)) builds.push_back(hash);
   for (auto build = builds.begin(); *build != hash; ++build) {
     file.path = file.path.parent_path() / "." / file.path.filename();
@@ -90,10 +96,9 @@ Choice under_a_fresh_name(Choice choice) {
 }  // namespace
 
 Predictor::Predictor(const fs::path& folder, const Names& settings)
-    : plan_(plan_calls(folder, settings)),
-      description_(MappedFile(folder / store::kPackFile).text()),
-      reads_its_folder_(plan_.plugins.at(1).file->model_file ||
-                        !json::parse(description_).at("paths").empty()) {
+    : plan_(plan_calls(folder, settings, pack_)),
+      description_(pack_.dump(2) + "\n"),
+      reads_its_folder_(plan_.plugins.at(1).file->model_file || !pack_.at("paths").empty()) {
   {
     const std::scoped_lock lock(building);
     plugins_.push_back(shared_accelerator(plan_));
@@ -101,7 +106,8 @@ Predictor::Predictor(const fs::path& folder, const Names& settings)
     for (const Choice& choice : plan_.plugins) {
       const Kind kind = choice.manifest().kind;
       if (kind != Kind::kModel && kind != Kind::kStrategy) continue;
-      plugins_.push_back(load_job_plugin(under_a_fresh_name(choice)));
+      const std::string hash = hash_in(pack_, *choice.file);
+      plugins_.push_back(load_job_plugin(under_a_fresh_name(choice, hash), hash));
     }
   }
   idle_.push_back(add_copy());
@@ -109,8 +115,8 @@ Predictor::Predictor(const fs::path& folder, const Names& settings)
 
 // A newer model in the folder's place must not lend its files to this one's weights.
 bool Predictor::can_add_copy() const {
-  return !reads_its_folder_ || read_object(fs::path(plan_.settings.text("init-from")) /
-                                           store::kPackFile) == json::parse(description_);
+  return !reads_its_folder_ ||
+         read_object(fs::path(plan_.settings.text("init-from")) / store::kPackFile) == pack_;
 }
 
 CalledModel* Predictor::add_copy() {
@@ -141,9 +147,10 @@ CalledModel* Predictor::add_copy() {
 
 std::unique_ptr<CalledModel, Predictor::Return> Predictor::borrow() {
   std::unique_lock lock(idle_mutex_);
-  if (idle_.empty() && can_add_copy()) {
-    lock.unlock();
-    return {add_copy(), {this}};
+  if (idle_.empty()) {
+    lock.unlock();  // since other calls must not wait for the disk
+    if (can_add_copy()) return {add_copy(), {this}};
+    lock.lock();
   }
   has_idle_.wait(lock, [&] { return !idle_.empty(); });
   CalledModel* model = idle_.back();

@@ -44,6 +44,7 @@ class Predictor {
   [[nodiscard]] bool can_add_copy() const;
   CalledModel* add_copy();
 
+  nlohmann::json pack_;  // filled while `plan_` is made
   Plan plan_;
   std::string description_;
   bool reads_its_folder_;  // whenever an instance is built
