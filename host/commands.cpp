@@ -53,23 +53,36 @@ std::string list_plugins(const CommandLine& line) {
   return plugin_table(files);
 }
 
-std::string help(const CommandLine& line) {
+std::string help(CommandLine line) {
+  // `dshost help --optim.lr` means `dshost help optim.lr`.
+  if (line.operands.empty() && !line.flags.empty() && line.flags.back().is_setting) {
+    line.operands.push_back(line.flags.back().name);
+    line.flags.pop_back();
+  }
   const std::string topic = checked_operand(line);
   const Registry registry = plugins_in_reach(line);
-  if (topic == "check") return check_help();
-  if (contains(status_commands(), topic) && !registry.find(topic)) return status_help(topic);
-  if (topic == "pack" && !registry.find(topic)) return pack_help();
-  if (topic.empty() || (contains(all_commands(), topic) && !registry.find(topic))) {
-    return general_help(registry);
+  if (topic == "check" || !registry.find(topic)) {
+    if (topic.empty() || contains(all_commands(), topic) || contains(flag_names(""), topic)) {
+      return command_help(topic, registry);
+    }
+    if (std::string text = option_help(topic, registry); !text.empty()) return text;
+    if (topic.find('.') != std::string::npos) {
+      throw UsageError("no installed plugin has the option " + quote(topic) +
+                       suggest(topic, registry.option_names(),
+                               "; `dshost help` lists a run's options, and `dshost help PLUGIN` "
+                               "those of a plugin's name or path"));
+    }
   }
   return plugin_help(*registry.get(topic));
 }
 
 // --help adds the options of the plugins that the rest of the line names.
 std::string help_flag(const CommandLine& line) {
-  if (contains(status_commands(), line.command)) return status_help(line.command);
   const Registry registry = plugins_in_reach(line);
-  std::string text = line.command == "check" ? check_help() : general_help(registry);
+  std::string text = command_help(line.command, registry);
+  if (contains(status_commands(), line.command) || contains({"new", "rerun"}, line.command)) {
+    return text;  // their operands are not plugins
+  }
   for (const Names& references : {line.values("plugin"), line.operands}) {
     for (const std::string& reference : references) {
       const PluginRef file = registry.find(reference);

@@ -9,6 +9,7 @@
 #include "host/base/error.hpp"
 #include "host/check/check.hpp"
 #include "host/config/command_line.hpp"
+#include "host/pack/pack.hpp"
 #include "host/registry/conditional_defaults.hpp"
 
 namespace dshost::host {
@@ -31,13 +32,13 @@ Usage:
   dshost pack RUN -o DIR                writes a trained C++ model as one folder, to use as MODEL
   dshost plugins [FILTER] [--kind KIND] [--json]
                                         lists the installed models, optimizers, callbacks, ...
-  dshost help [NAME]                    lists the options of a plugin, such as ckpt or adamw
+  dshost help [NAME]                    explains a command, a plugin such as ckpt, or an option
   dshost ckpt inspect|verify PATH       describes a checkpoint, or verifies its checksums
   dshost ckpt diff A B                  compares two checkpoints
   dshost ckpt export PATH OUT.safetensors
                                         writes a checkpoint's weights to one file
   dshost new callback|cpp-callback|model|classifier|strategy NAME
-                                        writes the project for a new plugin
+                                        starts a plugin of your own; see `dshost new --help`
   dshost check PLUGIN [OPTION...]       tests a plugin; see `dshost check --help`
 
 MODEL is a model plugin's name or path, a Python model as FILE.py:NAME, or a FILE.pt2 from
@@ -69,8 +70,9 @@ constexpr const char* kStatusUsage = R"(Shows how a run is doing, and the comman
 Usage:
   dshost status RUN [OPTION...]         RUN is a run directory, or a search of dshost-tune
 
-A run is running, stopped, finished, failed or dead. A dead run was killed before it could save.
-This only reads the directory, and works on any node that sees it.
+A run is running, queued, stopped, finished, failed or dead. A queued run waits for its SLURM job to
+start again. A dead run was killed before it could save. This command changes nothing, and works on
+any node that sees the directory.
 
 Options:
 )";
@@ -80,8 +82,9 @@ constexpr const char* kRunsUsage = R"(Lists the runs in a folder and in the fold
 Usage:
   dshost runs [DIR] [OPTION...]         DIR is runs by default, or . if there is no such folder
 
-A COLUMN is run, model, state, step, left, changed or score, or the name of a metric or a setting.
-A STATE is running, stopped, finished, failed, dead or unknown.
+A COLUMN is the name of a metric or a setting, or one of these: run, model, state, step, left (the
+time left), changed (when the run was last active) and score (of a trial in a search).
+A STATE is running, queued, stopped, finished, failed, dead or unknown.
 
 Example: dshost runs --sort val/accuracy --reverse --column optim.lr
 
@@ -96,6 +99,35 @@ Usage:
   dshost compare RUN RUN... [OPTION...]
 
 Options:
+)";
+
+constexpr const char* kNewUsage =
+    R"(Writes a small working plugin into the new folder NAME, with its CMakeLists.txt and README.md.
+
+Usage:
+  dshost new KIND NAME
+
+KIND is one of these:
+  callback                        a callback in C, which counts validations
+  cpp-callback                    a callback in C++, which ends a run at a target loss
+  model                           a small network in C++, which makes up its own data
+  classifier                      a text classifier in C++, with data and a program that calls it
+  strategy                        a plain data-parallel strategy in C++
+
+Example: dshost new model my_model
+)";
+
+constexpr const char* kRerunUsage =
+    R"(Runs one step of an earlier run again, and shows its samples, its loss and each parameter's
+gradient norm. Use it to find the cause of a spike or of a NaN.
+
+Usage:
+  dshost rerun RUN STEP [OPTION...]     RUN is a run directory, and steps count from 1
+
+It trains on one rank, from the last checkpoint before STEP, and writes only to RUN/rerun. The
+options are those of `dshost --help`, and override the run's settings. Python models cannot be rerun.
+
+Example: dshost rerun runs/first 1200 --precision fp32
 )";
 
 Names alias_names(const Manifest& manifest) {
@@ -126,15 +158,18 @@ std::string placeholder(const Option& option) {
   return kByType.at(static_cast<size_t>(option.type));
 }
 
-std::string option_entries(const Manifest& manifest) {
+// Those that are called `topic`, or whose names begin with it and a dot. By default, all.
+std::string option_entries(const Manifest& manifest, const std::string& topic = "") {
   std::string text;
   for (const Option& option : manifest.options) {
+    const std::string name = scoped(manifest.scope(), option.name);
+    if (!topic.empty() && !(canonical(name) + ".").starts_with(canonical(topic) + ".")) continue;
     std::string description = option.help;
     if (option.required) description += " (required)";
     if (is_set(option.fallback) && !option.secret) {
       description += " (default: " + shell_quote(to_text(option.fallback)) + ")";
     }
-    text += entry("--" + scoped(manifest.scope(), option.name) + placeholder(option), description);
+    text += entry("--" + name + placeholder(option), description);
   }
   return text;
 }
@@ -208,19 +243,30 @@ std::string plugin_json(const std::vector<PluginRef>& files) {
   return list.dump(2, ' ', false, json::error_handler_t::replace) + "\n";
 }
 
-std::string general_help(const Registry& registry) {
+std::string command_help(const std::string& command, const Registry& registry) {
+  if (command == "check") {
+    return kCheckUsage + check_flags_help() + "\n" +
+           entry("CHECK", "is " + either(check::check_names()));
+  }
+  if (command == "status") return kStatusUsage + status_flags_help(command);
+  if (command == "runs") return kRunsUsage + status_flags_help(command);
+  if (command == "compare") return kCompareUsage + status_flags_help(command);
+  if (command == "new") return kNewUsage;
+  if (command == "rerun") return kRerunUsage;
+  if (command == "pack") return pack_help();
   return kUsage + host_flags_help() + "\nSettings:\n" + option_entries(registry.core()->manifest);
 }
 
-std::string check_help() {
-  return kCheckUsage + check_flags_help() + "\n" +
-         entry("CHECK", "is " + either(check::check_names()));
-}
-
-std::string status_help(const std::string& command) {
-  const std::map<std::string, const char*> usage{
-      {"status", kStatusUsage}, {"runs", kRunsUsage}, {"compare", kCompareUsage}};
-  return usage.at(command) + status_flags_help(command);
+std::string option_help(const std::string& topic, const Registry& registry) {
+  std::string text = option_entries(registry.core()->manifest, topic);
+  for (const PluginRef& file : registry.files()) {
+    const Manifest& manifest = file->manifest;
+    const std::string entries = option_entries(manifest, topic);
+    if (entries.empty()) continue;
+    text += (text.empty() ? "" : "\n") + manifest.name + " (" + name_of(manifest.kind) + "):\n" +
+            entries;
+  }
+  return text;
 }
 
 std::string plugin_help(const PluginFile& file) {

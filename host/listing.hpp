@@ -16,9 +16,10 @@ std::vector<PluginRef> matching_plugins(const Registry& registry, const std::str
 std::string plugin_table(const std::vector<PluginRef>& files);
 std::string plugin_json(const std::vector<PluginRef>& files);
 
-std::string general_help(const Registry& registry);
-std::string check_help();
-std::string status_help(const std::string& command);  // one of status_commands()
+// The general help, if the command is empty or has none of its own.
+std::string command_help(const std::string& command, const Registry& registry);
+// Of the option with this full name, or of a group such as "optim". Empty if there is none.
+std::string option_help(const std::string& topic, const Registry& registry);
 std::string plugin_help(const PluginFile& file);
 std::string version_text(const Registry& registry);
 

@@ -35,9 +35,8 @@ void check_input(const dsh_named_array* array) {
       array->name == nullptr || array->dtype == nullptr || array->shape == nullptr ||
       array->dimensions == 0) {
     throw UsageError(
-        "each input needs its size set to DSH_NAMED_ARRAY_SIZE, a name, a dtype, and a shape whose "
-        "first "
-        "dimension counts the samples");
+        "a dsh_named_array is incomplete: set size to DSH_NAMED_ARRAY_SIZE, and give it a name, a "
+        "dtype, and a shape whose first dimension counts the samples");
   }
 }
 
@@ -51,7 +50,9 @@ Batch batch_of(int64_t samples) {
 // Through the storage, so that the views which the model or the strategy has taken follow.
 void share_memory(const at::Tensor& own, const at::Tensor& other) {
   if (!own.is_same_size(other) || own.storage().nbytes() != other.storage().nbytes()) {
-    throw std::runtime_error("two instances of the model have built different weights");
+    throw std::runtime_error(
+        "concurrent calls need several instances of the model, but its build() gave two of "
+        "them weights of different shapes");
   }
   if (own.is_alias_of(other)) return;
   own.storage().set_data_ptr_noswap(
@@ -91,7 +92,11 @@ class ModelCopy final : public CalledModel {
 
   std::unique_ptr<dsh_outputs> run(std::span<const char* const> inputs,
                                    const uint64_t* lengths) override {
-    if (!raw_inputs_) throw UsageError("this model takes tensors only, and no raw inputs");
+    if (!raw_inputs_) {
+      throw UsageError(
+          "this model takes tensors only, since it does not implement raw inputs; call "
+          "predict_tensors in C++, or dshost_predict in C");
+    }
     Batch batch = batch_of(std::ssize(inputs));
     BatchFiller filler{.batch = &batch};
     const auto request =

@@ -33,7 +33,7 @@ bool same_names(const Map& left, const Map& right) {
 void require_some(const Outputs& outputs) {
   if (!outputs.tensors.empty() || !outputs.texts.empty()) return;
   throw UsageError(
-      "this model gives no outputs to predict or to keep; its step must call step.output");
+      "this model has no outputs to write; its step() must give them with step.output(NAME, rows)");
 }
 
 void Predictions::add(const Batch& batch, const Outputs& outputs) {

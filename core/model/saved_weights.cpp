@@ -61,14 +61,14 @@ void SavedWeights::open_state_of(const SavedWeights& other) {
 void SavedWeights::load_into(const ModelWeights& weights, bool partial) const {
   if (path_.empty()) return;
   if (wants_state_ && state_.empty() && !keys_asked_in_vain_.empty()) {
-    throw UsageError(path_.string() + " holds weights without the model's own state ('" +
-                     c10::Join("', '", keys_asked_in_vain_) +
-                     "'). Weights seldom suit state that is made anew; to use them all the same, "
-                     "pass --init-from with --init-fresh-state");
+    throw UsageError(path_.string() + " holds weights, but not the state that the model saves " +
+                     "with them ('" + c10::Join("', '", keys_asked_in_vain_) +
+                     "'). To let the model build that state anew, although the weights may not "
+                     "match it, pass --init-from with --init-fresh-state");
   }
   if (partial && !state_.empty()) {
-    ranks_->warn_once("the model's own state comes from " + path_.string() +
-                      " too; --init-fresh-state leaves it out");
+    ranks_->warn_once("the model's saved state, such as a vocabulary, is also taken from " +
+                      path_.string() + "; pass --init-fresh-state to build it anew");
   }
   load_weights(*ranks_, weights, tensors_, path_, partial);
   host().info("weights from " + path_.string());

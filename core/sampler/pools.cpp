@@ -179,7 +179,8 @@ std::vector<Pool> make_pools(const SamplerSettings& settings, const SampleSource
       if (!draws.mix) continue;
       throw UsageError("--data.mix draws from '" + whole.source + "', which has no samples" +
                        (data.weights.empty() ? "" : " with a weight above 0") +
-                       (settings.subset ? " in --data.subset" : "") + ": give it the weight 0");
+                       (settings.subset ? " in --data.subset" : "") +
+                       ": give that source the weight 0 in --data.mix");
     }
     whole.share =
         draws.mix ? mix[i] : balanced(weights.sum(whole.keys), draws.balance_sources.value_or(0));
@@ -189,7 +190,8 @@ std::vector<Pool> make_pools(const SamplerSettings& settings, const SampleSource
       pools.push_back(std::move(whole));
     }
   }
-  if (pools.empty()) throw UsageError("every sample of --data.subset has the weight 0: raise it");
+  if (pools.empty())
+    throw UsageError("every sample that --data.subset chose has the weight 0: use a larger subset");
   return pools;
 }
 
@@ -213,7 +215,8 @@ std::string describe_epoch(const std::vector<Pool>& pools, int64_t draws) {
     }
   }
   std::ostringstream text;
-  text << "an epoch draws " << draws << " samples from " << all.members << std::setprecision(3);
+  text << "an epoch draws " << draws << " samples from the " << all.members << " available"
+       << std::setprecision(3);
   for (const auto& [name, part] : sources) {
     if (name.empty()) continue;
     const double due = static_cast<double>(draws) * part.share / all.share;

@@ -30,6 +30,19 @@ using nlohmann::json;
 // Those of the core's settings that decide what an evaluation gives.
 constexpr std::array kCoreSettings{"seed", "precision", "batch-size", "data.frames"};
 
+constexpr const char* kUsage =
+    R"(Writes a trained C++ model as one folder, with its plugin, weights, settings, metrics and
+saved state, such as a vocabulary. Give the folder as MODEL to evaluate it or to train it
+further, or call it from your own program through libdshost-infer.
+
+Usage:
+  dshost pack RUN -o DIR [OPTION...]    RUN is a run directory, a checkpoint or a packed model
+
+By default the weights are those of the best checkpoint, or else the latest ones.
+
+Options:
+)";
+
 struct Order {
   std::string source;
   std::string target;
@@ -43,9 +56,9 @@ po::options_description flags_for(Order& order) {
   flags.add_options()                                                                   //
       ("output,o", po::value(&order.target)->value_name("DIR"), "The folder to write")  //
       ("resume", po::value(&order.resume)->value_name("WHICH"),                         //
-       "Take this checkpoint: best, last or a path")                                    //
+       "Pack this checkpoint's weights: best, last or a path")                          //
       ("model", po::value(&order.model)->value_name("FILE"),                            //
-       "Pack this build of the model, in place of the one that trained it")             //
+       "Pack this .so file, in place of the one that trained the weights")              //
       ("plugin-dir", po::value(&order.plugin_dirs)->value_name("DIR"),                  //
        "Search this folder for plugins first; repeatable");
   return flags;
@@ -99,7 +112,9 @@ PluginRef trained_build(const std::string& kind, const TrainedModel& trained,
   if (!file->problem.empty()) file = present();
   if (!file) file = registry.get(build.at("name"));
   if (hash_of_build(*file) != build.at("hash").get<std::string>()) {
-    report(DSH_LOG_WARNING, file->path.string() + " is not the build that trained these weights");
+    report(DSH_LOG_WARNING,
+           file->path.string() +
+               " has been rebuilt since these weights were trained; packing it as it is now");
   }
   return file;
 }
@@ -174,11 +189,13 @@ class Packer {
     }
     const fs::path source = value.get<std::string>();
     if (!fs::exists(source)) {
-      throw UsageError("the model needs --" + key + ", but " + source.string() + " does not exist");
+      throw UsageError("cannot pack " + source.string() + ", which the run used as --" + key +
+                       ", since it no longer exists");
     }
     if (fs::is_directory(source) &&
         store::stays_inside(folder_.lexically_relative(fs::canonical(source)).string())) {
-      throw UsageError("the folder of --" + key + " is packed too, so -o cannot lie inside it");
+      throw UsageError("-o cannot be inside the folder of --" + key +
+                       ", which is copied into the packed model");
     }
     const fs::path name = fs::is_directory(source) ? fs::path(key) : key / source.filename();
     fs::create_directory(folder_ / key);
@@ -216,12 +233,7 @@ void write_pack(const TrainedModel& trained, const PluginFile& model, const Plug
 std::string pack_help() {
   Order unused;
   std::ostringstream text;
-  text << "usage: dshost pack RUN -o DIR\n\n"
-          "Writes a trained C++ model as one folder: its plugin, weights, own state, settings\n"
-          "and metrics. The folder takes the place of MODEL, to train or to evaluate, and\n"
-          "programs call it through libdshost-infer. RUN is a run directory, a checkpoint or a\n"
-          "packed model. By default the weights are the best checkpoint's, or else the latest.\n\n"
-       << flags_for(unused);
+  text << kUsage << flags_for(unused);
   return text.str();
 }
 

@@ -163,6 +163,11 @@ PluginRef Registry::get(const std::string& reference, std::optional<Kind> kind) 
     // The nearest name to "gpu" is "cpu", which is the opposite of what was meant.
     if (kind == Kind::kAccelerator && reference == "gpu")
       throw UsageError(unknown + "; did you mean cuda?");
+    if (reference == "wandb") {
+      throw UsageError(
+          "Weights & Biases needs no plugin: train without it, and run `dshost-wandb RUN` during "
+          "the run or afterwards. `pip install 'dshost[wandb]'` installs that command");
+    }
     std::string listing = "; `dshost plugins" + (kind ? " --kind " + name_of(*kind) : "") +
                           "` lists them, and --plugin-dir adds a folder";
     if (kind == Kind::kModel) {

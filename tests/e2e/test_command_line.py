@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from harness import BUILD, PLUGINS, TEST_PLUGINS, dshost, fit
+from harness import BUILD, PLUGINS, ROOT, TEST_PLUGINS, dshost, fit
 
 
 def settings(*arguments, **options):
@@ -42,6 +42,40 @@ def test_help_lists_options_from_the_manifests():
     assert "--ckpt.every N" in dshost("help", "ckpt").stdout
     assert "--optim.momentum X" in dshost("help", "sgd").stdout
     assert "--model.norm none|local|sync" in dshost("toy", "--help").stdout
+
+
+@pytest.mark.parametrize("name", ["new", "rerun", "pack", "status", "check"])
+def test_a_command_has_its_own_help(name):
+    text = dshost(name, "--help").stdout
+    assert f"Usage:\n  dshost {name} " in text
+    assert dshost("help", name).stdout == text
+
+
+def test_the_help_of_new_describes_every_template():
+    kinds = {folder.name for folder in (ROOT / "host/new/templates").iterdir()}
+    assert set(re.findall(r"^  (\S+)  +a ", dshost("new", "--help").stdout, re.M)) == kinds
+
+
+def test_help_explains_an_option_or_a_group_of_them():
+    def options(topic):
+        return re.findall(r"^  --(\S+)", dshost("help", topic).stdout, re.M)
+
+    assert options("optim.lr") == options("--optim.lr") == ["optim.lr"]
+    assert options("max_steps") == ["max-steps"]
+    assert {"optim.lr", "optim.beta1"} < set(options("optim"))
+    assert "sgd (optimizer):\n  --optim.momentum X" in dshost("help", "optim.momentum").stdout
+    assert "did you mean optim.lr" in dshost("help", "optim.lrr", status=2).stderr
+
+
+def test_the_plugin_wandb_points_to_its_command():
+    assert "`dshost-wandb RUN`" in dshost("toy", "--plugin=wandb", status=2).stderr
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_mistake_that_the_ranks_find_is_one_plain_message(ranks, tmp_path):
+    line = ["toy", "--plugin=tensors", "--tensors.dir=/no/such/folder", f"--devices={ranks}"]
+    (message,) = dshost(*line, status=2, cwd=tmp_path).stderr.splitlines()
+    assert message.startswith("dshost: error: /no/such/folder is not a folder")
 
 
 def test_the_first_folder_with_a_name_wins(tmp_path):

@@ -66,7 +66,7 @@ def test_weights_without_the_state_that_the_model_asks_for_are_refused(tmp_path,
     bare = shutil.copy(trained.directory / "model.safetensors", tmp_path / "bare.safetensors")
     without_state(bare)
     line = [PLUGIN, "--model.data", TEMPLATE / "train.tsv", "--init-from", bare, "--max-steps", 1]
-    assert "without the model's own state ('words')" in fit(tmp_path / "a", *line, status=2).stderr
+    assert "the model saves with them ('words')" in fit(tmp_path / "a", *line, status=2).stderr
     fit(tmp_path / "b", *line, "--init-fresh-state")
 
 

@@ -133,8 +133,8 @@ class Ema : public dshost::Plugin {
     const double first_share = std::pow(decay_, static_cast<double>(updates_ - 1));
     if (warms_up_ || first_share <= kLargestFirstShare) return;
     host().warn(std::to_string(std::lround(100 * first_share)) +
-                "% of the average is still the weights that it began with; for a run of this " +
-                "length, pass --ema.warmup or a lower --ema.decay");
+                "% of the average still comes from the weights at --ema.start-step; for a run "
+                "of this length, pass --ema.warmup or a lower --ema.decay");
   }
 
   dshost::Weights weights_;
@@ -155,11 +155,11 @@ DSHOST_PLUGIN(Ema, {
   "help": "Validates and saves an exponential moving average of the weights",
   "options": [
     {"name": "decay", "type": "float", "default": 0.999, "min": 0, "max": 1, "alters-result": true,
-     "help": "The share of the average that each update keeps"},
+     "help": "Each update sets the average to decay * average + (1 - decay) * weights"},
     {"name": "warmup", "type": "bool", "default": false, "alters-result": true,
-     "help": "After n updates, use a decay of at most (1 + n) / (10 + n)"},
+     "help": "Forget the first weights sooner: after n updates, the decay is at most (1 + n) / (10 + n)"},
     {"name": "start-step", "type": "int", "default": 1, "min": 0, "alters-result": true,
-     "help": "Begin the average with the weights after this step"},
+     "help": "Start averaging at this step; until then the trained weights are used"},
     {"name": "every", "type": "int", "default": 1, "min": 1, "alters-result": true,
      "help": "Update the average every this many steps"},
     {"name": "buffers", "type": "bool", "default": false, "alters-result": true,
