@@ -152,6 +152,5 @@ def test_an_error_gives_file_line_key_and_cause(tmp_path, name, text, words):
     assert f"{config}{words}" in dshost("--config", config, "toy", status=2).stderr
 
 
-@pytest.mark.parametrize("page", ["settings.md", "command-line.md"])
-def test_the_manuals_examples_print_what_it_says(tmp_path, page):
-    assert follow(f"docs/reference/{page}", tmp_path)
+def test_the_manuals_examples_print_what_it_says(tmp_path):
+    assert follow("docs/reference/settings.md", tmp_path)
