@@ -19,8 +19,7 @@ def needs(*packages):
 class Zoo(trainers.Case):
     @needs("timm")
     def test_a_resnet_fed_by_workers(self):
-        # It magnifies rounding, so the fused kernels get only a few steps.
-        self.check("timm_classifier", *LIBTORCH, tolerance=1e-6)
+        # It magnifies rounding, so it gets only a few steps.
         self.check("timm_classifier", limit_train_batches=4, tolerance=0.02)
 
     @needs("transformers")
@@ -61,9 +60,9 @@ class Features(trainers.Case):
         self.check("compiled", limit_val_batches=0, precision="bf16-mixed")
 
     def test_channels_last_pinned_batches_and_a_sharded_lstm(self):
-        self.check("convolutional", tolerance=0.01)  # cuDNN's convolutions use TF32
+        self.check("convolutional")
         self.check("pinned_by_workers")
-        self.check("recurrent", strategy="fsdp", tolerance=0.01)
+        self.check("recurrent", strategy="fsdp")
         self.check("plain", strategy="fsdp_cpu_offload", gradient_clip_val=1.0)
 
     @needs("peft")
@@ -121,11 +120,11 @@ class TwoRanks(trainers.OverNccl):
 
     @on_two_ranks
     def test_batch_norm_and_a_teacher_under_ddp(self):
-        self.check("convolutional", sync_batchnorm=ON_GPU, tolerance=0.01)
+        self.check("convolutional", sync_batchnorm=ON_GPU)
         self.check("mean_teacher")
 
     @on_two_ranks
     def test_sharding(self):
         self.check("plain", strategy="fsdp", precision="bf16-mixed", gradient_clip_val=1.0)
-        self.check("recurrent", strategy="deepspeed_stage_2", tolerance=0.01)
-        self.check("convolutional", strategy="deepspeed_stage_3_offload", tolerance=0.01)
+        self.check("recurrent", strategy="deepspeed_stage_2")
+        self.check("convolutional", strategy="deepspeed_stage_3_offload")

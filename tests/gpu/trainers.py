@@ -121,6 +121,7 @@ class Case(test_device.Case):
         )
         logging.disable(logging.INFO)
         warnings.simplefilter("ignore")
+        torch.backends.cudnn.allow_tf32 = False  # which would magnify rounding
         package.seed_everything(3)
         made = make(**arguments.pop("making", {}))
         model, loaders, seen, start = made["model"], made.get("loaders", {}), [], {}
@@ -149,6 +150,11 @@ class Case(test_device.Case):
         }
         strategy = arguments.pop("strategy", "auto")
         own |= self.placement(package, strategy if run else "auto") | arguments
+        own["plugins"] = []
+        if own.get("precision") == "16-mixed":
+            # At the usual scale, Lightning's 16-bit gradients of the weights may overflow alone.
+            scaler = torch.amp.GradScaler(init_scale=1024, growth_interval=10)
+            own["plugins"] += [package.plugins.MixedPrecision(own.pop("precision"), DEVICE, scaler)]
         if batches:
             own["reload_dataloaders_every_n_epochs"] = 1
             loaders.pop("train", None)
@@ -160,8 +166,8 @@ class Case(test_device.Case):
             trainer = dshost.Trainer(run_dir=self.folder / run, options=words, **own)
         else:
             # Lightning would otherwise start MPI, if mpi4py is installed.
-            plugins = [package.plugins.environments.LightningEnvironment()]
-            trainer = package.Trainer(plugins=plugins, deterministic="warn", **own)
+            own["plugins"] += [package.plugins.environments.LightningEnvironment()]
+            trainer = package.Trainer(deterministic="warn", **own)
         try:
             data = loaders.get("train"), loaders.get("val"), made.get("datamodule")
             trainer.fit(model, *data, ckpt_path=ckpt_path)
