@@ -270,3 +270,38 @@ def test_a_replayed_step_gives_the_same_bits_without_calling_the_module(ranks):
 def test_a_step_that_a_graph_would_change_is_not_replayed(make, reason):
     with pytest.raises(Raised, match=f"--replay on is not possible.*({reason})"):
         alone(fit, "dshost", make, options=REPLAY)
+
+
+class Convolutional(Classifier):
+    """Only its weights ask for the channels-last format."""
+
+    def __init__(self):
+        super().__init__()
+        self.convolution = nn.Conv2d(2, 8, 2, padding=1).to(memory_format=torch.channels_last)
+
+    def forward(self, x):
+        maps = self.convolution(x.view(-1, 2, 2, 2))
+        assert not maps.is_contiguous()
+        return super().forward(maps.mean((2, 3)))
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), lr=0.01, fused=True)
+
+    def on_fit_end(self):
+        weight = self.convolution.weight
+        assert not weight.is_contiguous()
+        assert self.trainer.optimizers[0].state[weight]["exp_avg"].stride() == weight.stride()
+        assert not self.convolution._forward_pre_hooks
+
+
+@pytest.mark.parametrize(("ranks", "strategy"), [(1, "auto"), (2, "fsdp")])
+def test_convolutions_stay_channels_last(ranks, strategy):
+    assert_matches_lightning(Convolutional, ranks, strategy=strategy)
+
+
+def test_a_channels_last_model_goes_on_from_lightnings_checkpoint(tmp_path):
+    def saver():
+        return [L.callbacks.ModelCheckpoint(tmp_path, "first")]
+
+    alone(fit, "lightning", Convolutional, max_epochs=1, callbacks=saver)
+    assert_matches_lightning(Convolutional, ckpt_path=tmp_path / "first.ckpt")
