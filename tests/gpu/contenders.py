@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from launch import CPU, DEVICE, HERE, ON_DEVICE, ON_GPU, PACKAGES, PREFIX, PYTHON, environment, fit
+from launch import CPU, HERE, ON_DEVICE, ON_GPU, PYTHON, environment_for_python, fit
 from works import DSHOST_FLAGS, WARM_UP_STEPS
 
 WARM_UP_LIMIT = 240  # seconds, for torch.compile
@@ -104,14 +104,6 @@ class Dshost:
             return (run.directory / "kernel-times-0.txt").read_text()
 
 
-def python_environment():
-    """In which dshost.Trainer finds this build."""
-    inherited = environment()
-    packages = [str(PACKAGES), *filter(None, [inherited.get("PYTHONPATH")])]
-    paths = {"PATH": f"{PREFIX / 'bin'}:{inherited['PATH']}", "PYTHONPATH": ":".join(packages)}
-    return inherited | paths | {"DSHOST_TEST_DEVICE": DEVICE}
-
-
 class Peer:
     """The other end of peer.py."""
 
@@ -121,7 +113,7 @@ class Peer:
         with self.log.open("w") as log:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
             words = [*PYTHON, HERE / "peer.py", work.name, name]
-            self.process = children.start(words, text=True, env=python_environment(), **pipes)
+            self.process = children.start(words, text=True, env=environment_for_python(), **pipes)
         # A large work's peers would not fit on the GPU beside each other and the tests.
         self.warms_up_early = not work.is_large
         if self.warms_up_early:

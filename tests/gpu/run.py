@@ -58,6 +58,7 @@ def run(options, folder, children, report):
     import suite
     from benchmark import Benchmark
 
+    suite.offer_the_dshost_package()
     benchmark = None
     if options.only != "tests":
         benchmark = Benchmark(options, folder, children, report)

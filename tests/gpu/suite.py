@@ -68,7 +68,6 @@ def offer_the_dshost_package():
 
 def find(texts, children):
     """The tests whose names hold any of the texts, with those that matter most first."""
-    offer_the_dshost_package()
     found = [test for program in PROGRAMS for test in google_tests(program, children)]
     found += [test for path in sorted(HERE.glob("test_*.py")) for test in python_tests(path.stem)]
     chosen = {test.name: test for test in found if any(text in test.name for text in texts)}

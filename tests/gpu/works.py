@@ -19,11 +19,7 @@ DSHOST_FLAGS = {
     "dshost-libtorch": ["--replay=off", "--cuda.kernels=libtorch"],
 }
 # The same LightningModule as Lightning's, under dshost.Trainer with these options.
-TRAINER_OPTIONS = {
-    "Trainer": [],
-    "Trainer-replay": ["--replay=on"],
-    "Trainer-libtorch": ["--cuda.kernels=libtorch"],
-}
+TRAINER_OPTIONS = {"Trainer": [], "Trainer-replay": ["--replay=on"]}
 
 
 @dataclass
@@ -107,7 +103,7 @@ class LlamaWork(Work):
 
 
 SMALL = HEADLINE, "Lightning", "eager", "dshost-no-replay", "dshost-libtorch", *TRAINER_OPTIONS
-LARGE = HEADLINE, "torch.compile", "dshost-inexact", "reduce-overhead", *SMALL[1:]
+LARGE = HEADLINE, "torch.compile", "dshost-inexact", "reduce-overhead", *SMALL[1:-1]
 WORKS = {
     work.name: work
     for work in (
