@@ -79,8 +79,8 @@ int evaluate(Session& run) {
       config.start.init_from) {
     source = find_evaluated_weights(run.ranks, run.records, config.start, in_a_run);
   } else {
-    run.ranks.warn_once("there is no run in " + run.job.run_dir.string() +
-                        ", so the model is evaluated with its initial weights");
+    run.ranks.warn_once("these results are the pretrained model's, since " +
+                        run.job.run_dir.string() + " holds no training run");
   }
   if (config.loop.batch_limits.at(split).is_zero()) {
     throw UsageError(
