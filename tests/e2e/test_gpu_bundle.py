@@ -76,7 +76,9 @@ def run(bundle, *arguments):
 
 def test_it_is_small_and_takes_only_glibc_from_the_machine(bundle):
     assert sum(path.stat().st_size for path in bundle.rglob("*")) < 60 << 20
-    path = f"{bundle.parent}/packages/torch/lib:{bundle}/lib/carried:{bundle}/lib/carried/c++"
+    wheel = f"{bundle.parent}/packages/torch/lib:{bundle.parent}/packages/nvidia/cu13/lib"
+    path = f"{wheel}:{bundle}/lib/carried:{bundle}/lib/carried/c++"
+    assert not list(bundle.rglob("libcudart*"))
     files = [bundle / "bin/dshost", *bundle.glob("tests/bin/*"), *bundle.rglob("*.so")]
     listing = subprocess.check_output(["ldd", *files], env=environment(LD_LIBRARY_PATH=path))
     found = re.findall(r"(\S+) => (.*)", listing.decode())

@@ -17,7 +17,6 @@ from dshost.trainer.patching import patched
 from dshost.trainer.rank import Outcome, Rank, gather, place_of
 from dshost.trainer.state import exactness, generators
 from dshost.trainer.state.checkpoints import Checkpoints
-from dshost.trainer.state.layouts import Layouts
 from dshost.trainer.state.weights import Weights
 
 
@@ -90,7 +89,6 @@ class Session:
         if self._training and getattr(strategy, "_layer_sync", None):
             strategy._layer_sync.apply(self._run.module)
         strategy.precision_plugin.convert_module(self._run.module)
-        self._layouts = Layouts(self._run)
         self._weights.declare()
 
     def load(self) -> None:
@@ -113,7 +111,6 @@ class Session:
         if getattr(trainer, "enable_autolog_hparams", True):
             run.flavour.get("loggers.utilities._log_hyperparams")(trainer)
         self._checkpoints.restore_training_state()
-        self._layouts.match_optimizers()
         run.module.zero_grad()
         self._hooks.refresh()
 
@@ -182,7 +179,6 @@ class Session:
             self._weights.make_whole()
         self._cleanup.close()
         if self._weights.are_whole:
-            self._layouts.give_back()
             trainer._teardown()
         if self._training and has_finished:
             self._hooks.call("on_fit_end")
