@@ -124,6 +124,7 @@ std::string state_of_search(const fs::path& path, const std::vector<Run>& trials
 
 std::string show_search(const fs::path& path, const LifeProbe& probe, bool as_json) {
   std::vector<Run> trials = read_runs(find_runs(path / kTrialsFolder), probe);
+  mark_queued(trials);
   const std::string ranking = rank_trials(trials);
   const json search = InputFile(path / kSearchFile).object().value_or(json());
   json report{{"path", path.string()},
