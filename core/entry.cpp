@@ -18,6 +18,9 @@ void report(const Job& job, Session* session, const std::string& text) {
         "--plugin sharded on more ranks.";
     break;
   }
+  if (text.find("CUDA out of memory") != std::string::npos) {
+    message += " A replayed step holds memory too, which --replay off frees.";
+  }
   job.status->record_failure(message, monotonic_ns());
   if (session != nullptr) session->fail(message);
 }
