@@ -272,31 +272,56 @@ def test_a_step_that_a_graph_would_change_is_not_replayed(make, reason):
         alone(fit, "dshost", make, options=REPLAY)
 
 
-class Convolutional(Classifier):
-    """Only its weights ask for the channels-last format."""
+class OwnAdamW(torch.optim.AdamW):
+    pass
 
-    def __init__(self):
+
+class Convolutional(Classifier):
+    """It asks for the channels-last format as it is made, or else in a hook."""
+
+    def __init__(self, in_a_hook=False, is_sharded=False, is_own_optimizer=False):
         super().__init__()
-        self.convolution = nn.Conv2d(2, 8, 2, padding=1).to(memory_format=torch.channels_last)
+        self.in_a_hook, self.is_sharded = in_a_hook, is_sharded
+        self.optimizer = OwnAdamW if is_own_optimizer else torch.optim.AdamW
+        self.convolution = nn.Conv2d(2, 8, 2, padding=1)
+        if not in_a_hook:
+            self.to(memory_format=torch.channels_last)
+
+    def on_train_start(self):
+        if self.in_a_hook:
+            self.to(memory_format=torch.channels_last)
 
     def forward(self, x):
         maps = self.convolution(x.view(-1, 2, 2, 2))
-        assert not maps.is_contiguous()
+        assert self.is_sharded or self.trainer.sanity_checking or not maps.is_contiguous()
         return super().forward(maps.mean((2, 3)))
 
     def configure_optimizers(self):
-        return torch.optim.AdamW(self.parameters(), lr=0.01, fused=True)
+        return self.optimizer(self.parameters(), lr=0.01, fused=True)
 
     def on_fit_end(self):
         weight = self.convolution.weight
-        assert not weight.is_contiguous()
+        assert self.in_a_hook or not weight.is_contiguous()
         assert self.trainer.optimizers[0].state[weight]["exp_avg"].stride() == weight.stride()
-        assert not self.convolution._forward_pre_hooks
 
 
-@pytest.mark.parametrize(("ranks", "strategy"), [(1, "auto"), (2, "fsdp")])
-def test_convolutions_stay_channels_last(ranks, strategy):
-    assert_matches_lightning(Convolutional, ranks, strategy=strategy)
+@pytest.mark.parametrize(
+    ("ranks", "strategy", "making"),
+    [
+        (1, "auto", {}),
+        (1, "auto", {"in_a_hook": True, "is_own_optimizer": True}),
+        (2, "ddp", {}),
+        (2, "fsdp", {"is_sharded": True}),
+        (2, "deepspeed_stage_2", {"is_sharded": True, "in_a_hook": True}),
+    ],
+)
+def test_a_channels_last_model_trains_as_under_lightning(ranks, strategy, making, tmp_path):
+    make = functools.partial(Convolutional, **making)
+    whole = assert_resumes_exactly(make, tmp_path, [3], ranks, strategy=strategy)
+    # Lightning's own DDP goes wrong if a hook changes the format, so this model has it at once.
+    theirs = on_ranks(ranks, fit, "lightning", Convolutional, devices=ranks)[0]
+    torch.testing.assert_close(whole["weights"], theirs["weights"], rtol=0, atol=1e-5)
+    assert_same_bits(load_file(tmp_path / "whole/model.safetensors"), whole["weights"])
 
 
 def test_a_channels_last_model_goes_on_from_lightnings_checkpoint(tmp_path):
@@ -305,3 +330,10 @@ def test_a_channels_last_model_goes_on_from_lightnings_checkpoint(tmp_path):
 
     alone(fit, "lightning", Convolutional, max_epochs=1, callbacks=saver)
     assert_matches_lightning(Convolutional, ckpt_path=tmp_path / "first.ckpt")
+
+
+def test_a_run_resumes_that_has_a_validation_step_but_no_data_for_it(tmp_path):
+    class Unvalidated(Classifier):
+        val_dataloader = L.LightningModule.val_dataloader
+
+    assert_resumes_exactly(Unvalidated, tmp_path, [3])

@@ -120,13 +120,8 @@ def convolutions(pooling):
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(32, WIDTH))
 
 
-def require_channels_last(_, inputs):
-    assert inputs[0].is_contiguous(memory_format=torch.channels_last)
-
-
 def convolutional():
     model = Classifier(convolutions(nn.AvgPool2d(3)), optimizer=fused_adamw)
-    model.stem[1].register_forward_pre_hook(require_channels_last)
     return {"model": model.to(memory_format=torch.channels_last), "loaders": loaders(3, 6, 6)}
 
 

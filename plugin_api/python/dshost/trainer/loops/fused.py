@@ -7,6 +7,8 @@ from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 from torch.optim import optimizer as registry
 
+from dshost.trainer.state.layouts import match_weights
+
 _OTHER_RULES = ("amsgrad", "maximize", "differentiable", "capturable")
 
 
@@ -29,6 +31,7 @@ def step(optimizer: Optimizer) -> None:
         else [None]
     )
     if None in groups:
+        match_weights(optimizer)
         optimizer.step()
         return
     with torch.no_grad():

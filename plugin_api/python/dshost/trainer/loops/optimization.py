@@ -16,6 +16,7 @@ from dshost.trainer.loops.hooks import Hook, Hooks
 from dshost.trainer.loops.logged import Logged
 from dshost.trainer.loops.replay import ReplayedStep
 from dshost.trainer.patching import patched
+from dshost.trainer.state.layouts import match_weights
 from dshost.trainer.state.weights import Weights
 
 
@@ -59,6 +60,8 @@ class Optimization:
         if batch is None and self._run.place.world_size == 1:
             return None
         self._gradients.begin_batch()
+        if self._weights.shards is not None:
+            self._weights.move_to_core()
         if not self._run.module.automatic_optimization:
             return self._run_manually(batch, index)
 
@@ -165,13 +168,20 @@ class Optimization:
         if shards is not None:
             result = prepared()
             shards.refuse_whole_gradients()
+            self._weights.move_to_core()
             with shards.in_place_of_weights(optimizer):
                 self._update(optimizer)
         elif fused.knows(optimizer) and not keywords:
             result = prepared()
             self._update(optimizer)
         else:
-            result = optimizer.step(closure=prepared, **keywords)
+
+            def matched() -> Any:
+                loss = prepared()
+                match_weights(optimizer)
+                return loss
+
+            result = optimizer.step(closure=matched, **keywords)
         self._note_rate()
         self._gradients.end_pass(updated=True)
         return result

@@ -104,7 +104,7 @@ class Training:
             return
         self._has_started = True
         torch.set_grad_enabled(True)
-        if self._batches._should_check_val_epoch() or is_resumed:
+        if self._batches._should_check_val_epoch() or (is_resumed and trainer.enable_validation):
             trainer.validating = True
             self.validation.prepare()
             trainer.training = True

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from dshost.errors import UsageError
 from dshost.trainer.context import Context
 from dshost.trainer.patching import patched
+from dshost.trainer.state.layouts import Layouts, match_weights
 from dshost.trainer.state.packing import is_storable
 from dshost.trainer.state.shards import Shards
 from dshost.trainer.state.units import Units
@@ -63,6 +64,7 @@ class Weights:
     def declare(self) -> None:
         """Collective."""
         run, rank = self._run, self._run.rank
+        self._layouts = Layouts(run.module)
         if self._is_sharded:
             self._keep_recurrent_weights_in_place()
         else:
@@ -158,6 +160,9 @@ class Weights:
         self.copy_from_core()
         if self._run.place.world_size > 1:
             self._broadcast_the_others()
+        # The core's memory then holds a copy. A sharded update needs it to be the weight itself.
+        if not self._is_sharded:
+            self._layouts.give_back()
         for unit, module in self._unit_modules.items():
             self.units.watch(module, unit, [each.tensor for each in self.all if each.unit == unit])
         if self._is_sharded and self.trained:
@@ -181,6 +186,13 @@ class Weights:
 
     def copy_from_core(self) -> None:
         _copy(self.all, to_core=False)
+
+    def move_to_core(self) -> None:
+        """A sharded update reaches only the core's memory, which `weight.data = ...` leaves."""
+        for weight in self.all:
+            if weight.is_trained and weight.stand_in() is weight.tensor:
+                assert weight.memory is not None
+                weight.tensor.data = weight.memory.copy_(weight.tensor.data)
 
     def copy_buffers_to_core(self) -> None:
         _copy(self._buffers, to_core=True)
@@ -246,8 +258,10 @@ class Weights:
         for weight, whole in zip(parameters, wholes, strict=True):
             weight.tensor.grad = None
             weight.tensor.data = whole
+        self._layouts.give_back()
         for optimizer, state in zip(self._run.trainer.optimizers, states, strict=False):
             optimizer.load_state_dict(state)
+            match_weights(optimizer)
         self.are_whole = True
 
 
