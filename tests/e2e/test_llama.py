@@ -214,7 +214,8 @@ def test_a_model_is_validated_without_a_run(tmp_path, data):
     weights = load_file(folder / "model.safetensors")
     weights["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(3)
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
-    assert "there is no run" in fit(tmp_path / "run", "validate", *llama(folder, data)).stderr
+    run = fit(tmp_path / "run", "validate", *llama(folder, data))
+    assert "these results are the pretrained model's" in run.stderr
     (history,) = (tmp_path / "run").rglob("metrics.jsonl")
     loss = mean_loss(load_model(folder), data.documents("val")).item()
     assert Run(history.parent).series("val/loss") == [pytest.approx(loss, rel=1e-6)]

@@ -332,6 +332,19 @@ def test_a_channels_last_model_goes_on_from_lightnings_checkpoint(tmp_path):
     assert_matches_lightning(Convolutional, ckpt_path=tmp_path / "first.ckpt")
 
 
+def test_a_channels_last_model_takes_the_weights_of_a_file(tmp_path):
+    first = alone(fit, "dshost", Convolutional, run_dir=tmp_path / "first")
+    options = ["--init-from", tmp_path / "first/model.safetensors", "--optim.lr", 0]
+    second = alone(fit, "dshost", Convolutional, run_dir=tmp_path / "second", options=options)
+    assert_same_bits(second["weights"], first["weights"])
+
+
+def test_a_channels_last_model_is_invariant():
+    arguments = {"options": ["--invariant"], "accumulate_grad_batches": 2}
+    one, two = (on_ranks(n, fit, "dshost", Convolutional, devices=n, **arguments) for n in (1, 2))
+    assert_same_bits(two[0]["weights"], one[0]["weights"])
+
+
 def test_a_run_resumes_that_has_a_validation_step_but_no_data_for_it(tmp_path):
     class Unvalidated(Classifier):
         val_dataloader = L.LightningModule.val_dataloader
